@@ -15,6 +15,7 @@ import io
 import itertools
 import sys
 import tempfile
+import timeit
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -26,7 +27,7 @@ import psutil
 import torch
 
 from benchmarks import overhead_jobs as jobs
-from benchmarks.overhead_monitors import Bare, DeepSeed, EmptyHooks, Floor, LightningRecipe, TraceMl, WandbWatch
+from benchmarks.overhead_monitors import Bare, DeepSeed, EmptyHooks, Floor, TraceMl, WandbWatch
 from benchmarks.overhead_race import Entrant, cost, race
 from deepseed_callbacks import watch
 from deepseed_callbacks.hardware import host_name
@@ -36,7 +37,6 @@ DEFAULTS = partial(DeepSeed, sinks=["tensorboard", "console"])
 EVERY_STEP = partial(DEFAULTS, every=1)
 PEERS = (
     ("wandb.watch", WandbWatch, "wandb", 12),
-    ("Lightning's recipe", LightningRecipe, "lightning", 12),
     ("traceml-ai", TraceMl, "traceml_ai", 2),
 )
 
@@ -77,14 +77,30 @@ def peers(options) -> None:
     costs = table(title, partial(jobs.llama, options.device), others, options, options.rounds)
     judge("defaults", costs["DeepSeed"], 0.01)
     judge("every=1", costs["DeepSeed, every=1"], 0.1)
+    if find_spec("lightning"):
+        from benchmarks.overhead_lightning import recipe_costs
+
+        shares = recipe_costs(partial(jobs.llama, options.device), options.device)
+        costs["Lightning's recipe"] = median(shares)
+        say(f"  Lightning's recipe, in its Trainer: {median(shares):+.0%} ({shares[1]:+.0%}, {shares[-2]:+.0%})")
     for name in costs.keys() & {"wandb.watch", "Lightning's recipe"}:
         judge(f"every=1, as a share of {name}", costs["DeepSeed, every=1"] / costs[name], 0.1)
+
+
+def _size_for(step_s: float, make_job, sizes) -> int:
+    """The size at which a step takes nearest ``step_s`` on this machine."""
+
+    def time_of(size: int) -> float:
+        return median(timeit.repeat(make_job(size).step, number=1, repeat=max(round(0.5 / step_s), 9)))
+
+    return min(sizes, key=lambda size: abs(time_of(size) - step_s))
 
 
 def medium(options) -> None:
     """About 50 ms a step: the shortest that the 1% target covers."""
     if options.device == "cpu":
-        title, make_job = "Llama, 9 layers of width 128, batch 2 x 64", partial(jobs.llama, "cpu", 9)
+        layers = _size_for(0.05, partial(jobs.llama, "cpu"), range(4, 13))
+        title, make_job = f"Llama, {layers} layers of width 128, batch 2 x 64", partial(jobs.llama, "cpu", layers)
     else:
         title = "Llama, 12 layers of width 1024, batch 4 x 512"
         make_job = partial(jobs.llama, options.device, 12, 1024, (4, 512))
@@ -92,8 +108,11 @@ def medium(options) -> None:
 
 
 def short(options) -> None:
-    title, make_job = "Perceptron, 4 layers of width 256, batch 128", partial(jobs.perceptron, options.device)
-    costs = table(title, make_job, [Entrant("empty hooks", EmptyHooks)], options, options.rounds)
+    """About 5 ms a step. Only a CPU's steps are sized for that."""
+    make_job = partial(jobs.perceptron, options.device, 4, 256)
+    rows = _size_for(0.005, make_job, range(32, 193, 16)) if options.device == "cpu" else 128
+    title, others = f"Perceptron, 4 layers of width 256, batch {rows}", [Entrant("empty hooks", EmptyHooks)]
+    costs = table(title, partial(make_job, rows), others, options, options.rounds)
     judge("defaults", costs["DeepSeed"], 0.02)
 
 

@@ -6,13 +6,16 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
+from unittest import mock
 
 import torch
 
 from benchmarks.overhead_jobs import Job
 from deepseed_callbacks import watch
-from deepseed_callbacks.cycle import Cycle
+from deepseed_callbacks.devices import Machine
+from deepseed_callbacks.frameworks.adapter import Adapter
 from deepseed_callbacks.hooks import at_backward_end, exits
 
 
@@ -31,17 +34,25 @@ class Bare:
 
 class DeepSeed(Bare):
     def __init__(self, job: Job, folder: str, stack: ExitStack, **options) -> None:
-        self.job = job
-        self.monitor = stack.enter_context(watch(job.model, job.optimizer, log_dir=folder, **options))
+        self.job, self.paused_at, self.paused_s = job, time.perf_counter(), 0.0
+        # Its clock leaves out the others' turns, which it would take for training time.
+        machine = Machine(lambda: time.perf_counter() - self.paused_s)
+        with mock.patch.object(Adapter, "make_machine", lambda _: machine):
+            self.monitor = stack.enter_context(watch(job.model, job.optimizer, log_dir=folder, **options))
+        self.governor = self.monitor._loop.cycle.site.governor
 
     def step(self) -> None:
         self.monitor.step(self.job.step())
 
+    def account(self) -> tuple[float, float]:
+        """The two sums behind `monitor/overhead`: its own seconds on the training thread, and the training's."""
+        return self.governor._spent_s, self.governor._trained_s
+
     def pause(self) -> None:
-        self.monitor._loop.event(Cycle.pause)  # or the governor would take the others' turns for training time
+        self.paused_at = time.perf_counter()
 
     def resume(self) -> None:
-        self.monitor._loop.event(Cycle.idle, True)
+        self.paused_s += time.perf_counter() - self.paused_at
 
 
 class EmptyHooks(Bare):
@@ -90,27 +101,6 @@ class WandbWatch(Bare):
 
     def step(self) -> None:
         self.run.log({"loss": self.job.step().item()})
-
-
-class LightningRecipe(Bare):
-    """What Lightning's `grad_norm` recipe and its `DeviceStatsMonitor` do on a step, less the Trainer's own work."""
-
-    def __init__(self, job: Job, folder: str, stack: ExitStack) -> None:
-        from lightning.pytorch.accelerators import CPUAccelerator, CUDAAccelerator
-        from lightning.pytorch.loggers import TensorBoardLogger
-        from lightning.pytorch.utilities import grad_norm
-
-        self.job, self.logger, self.count = job, TensorBoardLogger(folder), 0
-        self.device = next(job.model.parameters()).device
-        self.accelerator = CUDAAccelerator() if self.device.type == "cuda" else CPUAccelerator()
-        stack.callback(self.logger.finalize, "success")
-        job.optimizer.register_step_pre_hook(lambda *_: self.logger.log_metrics(grad_norm(job.model, 2), self.count))
-
-    def step(self) -> None:
-        self.count += 1
-        self.logger.log_metrics(self.accelerator.get_device_stats(self.device), self.count)
-        self.job.step()
-        self.logger.log_metrics(self.accelerator.get_device_stats(self.device), self.count)
 
 
 class TraceMl(Bare):

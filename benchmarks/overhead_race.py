@@ -17,7 +17,6 @@ import torch
 
 from benchmarks.overhead_jobs import Job
 from benchmarks.overhead_monitors import Bare, DeepSeed
-from deepseed_callbacks import load_run
 
 _TURN_S = 0.03  # a turn is one step, or as many as take this long
 
@@ -86,17 +85,10 @@ def _run_alone(entrant: Entrant, seconds: float, device: str) -> None:
     entrant.children_s = (_children_cpu_s(entrant.children) - children_s) / steps
 
 
-def _claimed(entrant: Entrant, steps: int, threads_s: float) -> float:
-    """What `monitor/overhead`, a share of all the time so far, says of the last ``steps``.
-
-    The background's ``threads_s`` were partly spent in others' turns, so they give way to what it takes alone.
-    """
-    entrant.monitor.monitor.close()
-    scalars = load_run(entrant.monitor.monitor.log_dir).scalars.dropna(subset="monitor/overhead")
-    trained = scalars["time/step_ms"].cumsum().to_numpy() / 1000
-    spent = trained * scalars["monitor/overhead"].to_numpy()
-    spent_s = spent[-1] - spent[-1 - steps] - threads_s + entrant.threads_s * steps
-    return spent_s / (trained[-1] - trained[-1 - steps] - spent_s)
+def _claimed(entrant: Entrant, before: tuple[float, float], step_s: float) -> float:
+    """What `monitor/overhead` says of the race alone. Its threads count as they do when no other job takes turns."""
+    spent_s, trained_s = (now - then for now, then in zip(entrant.monitor.account(), before, strict=True))
+    return spent_s / trained_s + entrant.threads_s / step_s
 
 
 def race(make_job: Callable[[], Job], entrants: list[Entrant], device: str, rounds: int, alone_s: float) -> None:
@@ -109,23 +101,24 @@ def race(make_job: Callable[[], Job], entrants: list[Entrant], device: str, roun
             _run(Bare(job, folder, stack), 2, device)  # torch starts its own threads
             threads, children = _thread_ids(), set(psutil.Process().children(recursive=True))
             entrant.monitor = entrant.kind(job, folder, stack)
-            _run_alone(entrant, alone_s / 4, device)
+            _run_alone(entrant, 1.0, device)
             entrant.threads = _thread_ids() - threads
             entrant.children = set(psutil.Process().children(recursive=True)) - children
             if entrant.threads or entrant.children:
+                _run_alone(entrant, alone_s * 0.75, device)  # start-up is left out
+                gc.collect()
+                gc.freeze()
                 _run_alone(entrant, alone_s, device)
         gc.collect()
         gc.freeze()  # or a full collection of the libraries' objects would fall on one turn, at random
         steps, order = max(round(_TURN_S / _run(entrants[0].monitor, 5, device)[1]), 1), random.Random(0)
-        before = [_threads_cpu_s(entrant.threads) for entrant in entrants]
+        ours = [(entrant, entrant.monitor.account()) for entrant in entrants if isinstance(entrant.monitor, DeepSeed)]
         for number in range(rounds):
             for entrant in order.sample(entrants, len(entrants)):
                 if number % entrant.one_round_in == 0:
                     entrant.turns[number] = _run(entrant.monitor, steps, device)
-        spent = [_threads_cpu_s(entrant.threads) - then for entrant, then in zip(entrants, before, strict=True)]
-        for entrant, threads_s in zip(entrants, spent, strict=True):
-            if isinstance(entrant.monitor, DeepSeed):
-                entrant.claimed = _claimed(entrant, len(entrant.turns) * steps, threads_s)
+        for entrant, before in ours:
+            entrant.claimed = _claimed(entrant, before, float(np.mean([wall for _, wall in entrant.turns.values()])))
 
 
 def cost(entrant: Entrant, bare: Entrant) -> Cost:

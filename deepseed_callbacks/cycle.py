@@ -23,12 +23,14 @@ from .options import Options, misspelt_variables
 from .outlet import CLOSE_WAIT_S
 from .probes.base import Outcome, Probe, Site
 from .probes.batch import Batch, BatchReader
-from .probes.phases import BACKWARD, DATA, FORWARD, IDLE, OPTIMIZER, OTHER, Timeline
+from .probes.phases import BACKWARD, DATA, FORWARD, IDLE, OPTIMIZER, OTHER, UNSPLIT, Timeline
 from .probes.roster import Roster
 from .probes.tracer import Tracer
 from .pulse import Pulse
 from .ranks.job import Job
+from .settings import Settings
 from .sharding.layout import Layout
+from .skim import Skim
 from .step import Span, Step
 
 _DEVICE_WAIT_S = 5.0
@@ -41,6 +43,7 @@ class Cycle:
     timeline: Timeline
     under_way: bool  # whether this step has done any training yet
     forward_seen: bool
+    light = False  # whether this step is left to `skim`
 
     def __init__(self, layout: Layout, options: Options, host: Host, job: Job, guard: Guard, machine: Machine) -> None:
         self.closed = False
@@ -51,16 +54,16 @@ class Cycle:
         facts = describe(layout, device, options, host)
         self.done: int = facts.snapshot()["first_step"] - 1  # the last step that has ended
         self._start = self.done
-        governor = Governor(options.every, options.overhead_budget)
+        self._total_steps: int | None = facts.snapshot()["total_steps"]
+        governor = Governor(options.every, options.overhead_budget, may_lighten=Skim.suits(layout))
         self.site = Site(layout.layers, layout, options, facts, guard, machine, device, governor)
         self.site.callback = self._callback
-        self._batches = BatchReader(layout.model)
+        self.batches, self.settings = BatchReader(layout.model), Settings(self.site)
         self._roster = Roster(self.site, guard)
         self.tracer = Tracer(self.site, self._roster.emit, self.enter)
         self._clock = machine.clock
         self._busy = False
-        self._cost_s = 0.0  # on the training thread, since the last step was charged
-        self._gap = DATA  # the phase that follows a step
+        self.gap = DATA  # the phase that follows a step
         self._updating: int | None = None
         self._attached = False
         self._batch: Batch | None = None
@@ -70,6 +73,7 @@ class Cycle:
         for message in misspelt_variables():
             guard.warn(message)
         self._roster.hire()
+        self.skim = Skim(self)
         wraps = Wraps()
         self.on_close.append(wraps.undo)
         layout.hook(wraps, self.enter)
@@ -90,11 +94,12 @@ class Cycle:
         if is_compiling():
             return
         if compiler_listens():
-            eagerly(self._enter, event, args)
+            eagerly(self.run, event, *args)
         else:
-            self._enter(event, args)
+            self.run(event, *args)
 
-    def _enter(self, event: Callable[..., object], args: tuple[Any, ...]) -> None:
+    def run(self, event: Callable[..., object], *args: Any) -> None:
+        """`enter`, for a caller that knows that no compiler is at work."""
         if self.closed or self._busy:  # busy: a function mode has seen our own torch calls
             return
         self._busy, started, pulse = True, self._clock(), self.pulse
@@ -105,7 +110,7 @@ class Cycle:
         finally:
             self._busy = False
             pulse.at, pulse.phase = self._clock(), self.timeline.phase
-            self._cost_s += pulse.at - started
+            self.site.cost_s += pulse.at - started
 
     def _unless_capturing(self, event: Callable[..., object], args: tuple[Any, ...]) -> None:
         if not self.site.device.capturing():
@@ -118,8 +123,9 @@ class Cycle:
 
     def begin_gap(self, phase: str) -> None:
         """Time between phases is data time by default. An adapter that sees the fetch says which is which."""
-        self._gap = OTHER
-        self.timeline.enter(phase)
+        self.gap = OTHER
+        if not self.skim.terse:
+            self.timeline.enter(phase)
 
     def idle(self, ended: bool) -> None:
         """The gap under way is evaluation or saving. Training time starts again now if ``ended``."""
@@ -127,7 +133,7 @@ class Cycle:
         self.timeline.turn_idle()
         if ended:
             self.timeline.end_idle()
-        self.delivery.poll()
+        self._poll()
 
     def pause(self) -> None:
         """Evaluation or saving begins now. `idle` says when it has ended."""
@@ -142,6 +148,9 @@ class Cycle:
             self._roster.emit("attach", self.step)
 
     def forward_begin(self, args: Sequence[Any], kwargs: Mapping[str, Any], module: nn.Module | None = None) -> None:
+        if self.light:
+            self.skim.forward_begin(args, kwargs)
+            return
         if self.timeline.phase == IDLE:  # nothing marked where the idle time ended and the fetch began
             self.timeline.whole = False
         if self.done == self._start:
@@ -150,24 +159,30 @@ class Cycle:
         self.timeline.enter(OTHER if self.step.deep else FORWARD)
         if self.step.deep:
             self.attach()
-        self.site.batch = self._batch = self._batches.read(args, kwargs)
+        self.site.batch = self._batch = self.batches.read(args, kwargs)
         kind = self.site.device.kind
         if torch.is_autocast_enabled(kind):
             self.site.autocast = torch.get_autocast_dtype(kind)
         self._roster.emit("forward_begin", self.step, self.site.batch)
+        self.settings.forward(first_step=self.done == self._start)
         if self.step.deep:
             self.tracer.forward_begin(module)
             self.timeline.enter(FORWARD)
 
     def forward_resume(self) -> None:
         """A forward that brings no samples of its own."""
-        if not self.in_forward:
+        if self.light:
+            self.timeline.enter(FORWARD)
+        elif not self.in_forward:
             self.attach()
             self.site.batch = self._batch
             self.tracer.forward_begin(None)
             self.timeline.enter(FORWARD)
 
     def forward_end(self, output: Any) -> None:
+        if self.light:
+            self.skim.forward_end(output)
+            return
         self._between_phases()
         if self.step.deep:
             self.tracer.forward_end(self.step, output)
@@ -177,21 +192,31 @@ class Cycle:
 
     def backward_begin(self) -> None:
         self.under_way = True
-        self.timeline.enter(BACKWARD)
+        if not self.light:
+            self.timeline.enter(BACKWARD)
+        elif not self.skim.terse:
+            self.timeline.enter(UNSPLIT)
 
     def backward_end(self) -> None:
+        if self.light:
+            return
         if self.timeline.phase == BACKWARD:
             self._between_phases()
         self._roster.emit("backward_end", self.step)
         self.delivery.poll()
 
     def gradients_ready(self) -> None:
+        if self.light:
+            return
         self._emit_timed("gradients_ready")
         if self._updating is not None:  # in an optimizer's closure, the update has yet to come
             self._emit_timed("update_begin", self._updating)
 
     def update_begin(self, optimizer: int = 0) -> None:
         self.under_way = True
+        if self.light:
+            self.backward_begin()
+            return
         if self.step.deep:
             self.timeline.enter(OTHER)
         self._emit_timed("update_begin", optimizer)
@@ -199,6 +224,8 @@ class Cycle:
         self.timeline.enter(OPTIMIZER)
 
     def update_end(self, optimizer: int = 0) -> None:
+        if self.light:
+            return
         self._updating = None
         self.timeline.enter(OTHER)
         self._emit_timed("update_end", optimizer)
@@ -209,15 +236,23 @@ class Cycle:
         self._roster.emit("abandon", self.step)
 
     def micro_end(self, outcome: Outcome, last: bool) -> None:
-        if self.timeline.phase == FORWARD:  # its end was missed, so it has run on through the backward
+        if (
+            self.timeline.phase == FORWARD and not self.light
+        ):  # its end was missed, so it has run on through the backward
             self.timeline.relabel(OTHER)
         self.step.last_micro_batch = last
-        self._roster.emit("micro_end", self.step, outcome)
+        if self.light:
+            self.skim.micro_end(outcome)
+        else:
+            self._roster.emit("micro_end", self.step, outcome)
         self.site.batch, self._batch, self.under_way = None, None, True
-        if not last:
-            self.timeline.enter(self._gap)
+        if not (last or self.skim.terse):
+            self.timeline.enter(self.gap)
 
     def step_end(self) -> None:
+        if self.light:
+            self.skim.step_end()
+            return
         step, started = self.step, self._clock()
         if self.done == self._start:  # lazy modules have their parameters by now
             self._follow_device()
@@ -234,17 +269,19 @@ class Cycle:
             boundary = timeline.end(step)
             self.delivery.post(step, timeline)
             so_far = self._clock() - started  # `enter` is about to add this again
-            step.cost_s, self._cost_s = self._cost_s + so_far, -so_far
+            step.cost_s, self.site.cost_s = self.site.cost_s + so_far, -so_far
         finally:  # whatever went wrong with this step, the next starts clean
             self._begin_step(boundary)
+            self._lighten()
         self.pulse.done, self.pulse.thread_id = self.done, threading.get_ident()
         self.delivery.poll()
         self.delivery.outlet.at_step_end(self.done)
-        self.timeline.enter(self._gap)
+        self.timeline.enter(self.gap)
         self.guard.raise_held()
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         """Record the user's scalars: with the step under way, or else with the one that last ended."""
+        self._poll()
         step = self.step if self.under_way else Step(self.done, False, self.site.machine)
         step.report_all(metrics, self.guard)
         if step is not self.step:
@@ -253,10 +290,21 @@ class Cycle:
 
     def epoch_end(self) -> None:
         """For a framework that does not count epochs itself."""
+        self._poll()
         step = Step(self.done, False, self.site.machine)
         step.reading.ends_epoch = True
         self.delivery.post(step)
         self.delivery.poll()
+
+    def flush(self) -> None:
+        self._poll()
+        self.delivery.flush()
+
+    def end_stretch(self, timed: bool) -> None:
+        """The step that has just begun is not light after all. ``timed`` is whether the last one's end was marked."""
+        self.light = False
+        self._begin_step(self.timeline.start if timed else self.site.device.mark())
+        self.timeline.enter(self.gap)
 
     def report_error(self, error: BaseException) -> None:
         self.delivery.report_error(self.step.number, error)
@@ -269,6 +317,8 @@ class Cycle:
         try:
             for undo in (*self.on_close, self.tracer.close):
                 self.guard.attempt("removing the hooks", undo)
+            self.guard.attempt("reading the last steps", self._poll)
+            self.light = self.skim.terse = False
             self.delivery.drain(_DEVICE_WAIT_S)
             self._roster.close()
             if error is not None:
@@ -289,6 +339,19 @@ class Cycle:
         self.under_way, self.forward_seen, self._updating = False, False, None
         # What we do between two steps is not the wait for data.
         self.timeline = Timeline(device, device.mark(), DATA) if boundary is None else Timeline(device, boundary, OTHER)
+
+    def _lighten(self) -> None:
+        if not self.step.deep and (count := self.site.governor.light_steps(self.steps_taken)):
+            last = self.done + count
+            if self._total_steps and self.done < self._total_steps:  # the run's last step has all the scalars
+                last = min(last, self._total_steps - 1)
+            self.light = last > self.done and self.skim.begin(last)
+
+    def _poll(self) -> None:
+        if self.light:
+            self.skim.send()
+        else:
+            self.delivery.poll()
 
     def _follow_device(self) -> None:
         """A model may be moved between being watched and its first step."""

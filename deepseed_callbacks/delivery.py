@@ -8,12 +8,14 @@ from functools import partial
 from typing import Any
 
 from .describe import Host
+from .light import LightStep
 from .outbox import Outbox
 from .outlet import Outlet
 from .pipeline import Pipeline
 from .probes.base import Site
 from .probes.phases import TIME_KEYS, Timeline
 from .probes.roster import Roster
+from .probes.throughput import add_up
 from .pulse import Pulse
 from .ranks.gatherer import StoreGatherer
 from .ranks.job import Job
@@ -61,6 +63,14 @@ class Delivery:
         if not self._outbox.post(step):
             self._site.facts.count_dropped("device")
 
+    def submit_light(self, light: LightStep) -> None:
+        """Take one whose slots and marks have been read."""
+        if self._tokens[1] is not None:
+            sums: dict[str, float] = {}
+            add_up(light.counts, sums)
+            self._count_tokens(light.step, sums)
+        self.outlet.submit_light(light)
+
     def report_error(self, step: int, error: BaseException) -> None:
         """Tell the alert rules what a step has raised. This does not wait for the device."""
         if id(error) != self._reported_error:
@@ -95,15 +105,18 @@ class Delivery:
         step.finishers = []
         self.outlet.submit(step.reading)
 
+    def _count_tokens(self, step: int, sums: Mapping[str, float]) -> None:
+        tokens, total = sums.get("tokens"), self._tokens[1]
+        self._tokens = (step, None if tokens is None or total is None else total + tokens)
+
     def _account(self, step: Step, timeline: Timeline, reading: Reading) -> None:
         """A step's last finisher: its times, and our cost."""
         site = self._site
         times = timeline.scalars(skipped=bool(reading.scalars.get("train/skipped")))
         reading.scalars.update(times)
         if len(times) < len(TIME_KEYS):
-            site.facts.explain([key for key in TIME_KEYS if key not in times], timeline.why_missing())
-        tokens, total = reading.sums.get("tokens"), self._tokens[1]
-        self._tokens = (step.number, None if tokens is None or total is None else total + tokens)
+            site.facts.explain([key for key in TIME_KEYS if key not in times], timeline.why_missing(timeline.whole))
+        self._count_tokens(step.number, reading.sums)
         cost_s = step.cost_s
         if step.device_cost:  # our kernels and our Python overlap, so the longer of the two is what training can lose
             cost_s = max(cost_s, sum(span.ms for span in step.device_cost) / 1000)

@@ -25,10 +25,7 @@ class Device:
     def __init__(self, where: torch.device, clock: Clock) -> None:
         self.where = where
         self.kind = where.type
-        self._clock = clock
-
-    def mark(self) -> Mark:
-        return self._clock()
+        self.mark: Callable[[], Mark] = clock
 
     def reached(self, mark: Mark) -> bool:
         """Whether the device has done all that was asked of it before ``mark``."""
@@ -81,8 +78,9 @@ class CudaDevice(Device):
         super().__init__(where, clock)
         self._cuda = cuda
         self._pinned = pinned
+        self.mark = self._record
 
-    def mark(self) -> Mark:
+    def _record(self) -> Mark:
         event = self._cuda.Event(enable_timing=True)
         event.record(self._cuda.current_stream(self.where))
         return event

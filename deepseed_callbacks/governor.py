@@ -1,4 +1,4 @@
-"""Decides which steps are deep, so that our cost stays within its budget."""
+"""Decides which steps are deep, ordinary or light, so that our cost stays within its budget."""
 
 from __future__ import annotations
 
@@ -7,9 +7,14 @@ from collections import deque
 from statistics import median_low
 from typing import Literal
 
-_LEAST_DEEP_SHARE = 0.25  # of the budget, however much the ordinary steps use
-_HEADROOM = 0.8  # part of our cost cannot be timed: hook dispatch, and the caches we disturb
+_LEAST_SHARE = 0.25  # of the budget, for the costlier kinds of step, however much the commonest uses
+_HEADROOM = 0.8  # part of our cost cannot be timed, such as the caches that we disturb
 _EXTRA_SHARE = 0.25  # of the budget, for work that a probe would like to do on every step
+
+# A run's first steps are where most goes wrong, and they are too few to cost much.
+_BEFORE_LIGHT = 64
+_ALWAYS_WATCHED = 1024
+_WATCHED_BUDGETS = 2.0  # a NaN's origin cannot be found later, so its watch goes only beyond this many budgets
 
 # When steps turn slower, a few deep steps in a row let the rules name the layer without waiting for the next interval.
 _CLOSE_LOOK_STEPS = 4
@@ -18,21 +23,34 @@ _RECENT = 6  # steps that must all be slower
 _INTERVALS_PER_LOOK = 32  # which keeps the looks to an eighth of the deep steps
 
 
-class Governor:
-    """Counts our cost against the training time, and spaces the deep steps."""
+def _typical(costs: deque[float]) -> float:
+    return median_low(costs) if costs else 0.0
 
-    def __init__(self, every: Literal["auto"] | int, budget: float) -> None:
+
+def _interval(extra_s: float, left_s: float) -> int:
+    """The least power of two of steps that together have ``extra_s`` to spare."""
+    return 1 if extra_s <= left_s else 1 << math.ceil(math.log2(extra_s / left_s))
+
+
+class Governor:
+    """Counts our cost against the training time, and spaces the costlier steps."""
+
+    def __init__(self, every: Literal["auto"] | int, budget: float, may_lighten: bool = False) -> None:
+        self.watches = True  # whether light steps look for the origin of a NaN
         self._every = every
+        self._may_lighten = may_lighten and every == "auto"
         self._budget = budget * _HEADROOM
         self._step_s: deque[float] = deque(maxlen=31)
+        self._light_cost_s: dict[bool, deque[float]] = {True: deque(maxlen=7), False: deque(maxlen=7)}  # by `watches`
         self._plain_cost_s: deque[float] = deque(maxlen=31)
         self._deep_cost_s: deque[float] = deque(maxlen=3)
         self._interval = 1
+        self._spacing = 1  # of the steps that are not light
         self._steps = 0
         self._spent_s = 0.0
         self._trained_s = 0.0
         self._background_s = 0.0
-        self._typical_s = 0.0
+        self.typical_s = 0.0
         self._slower = 0  # steps in a row
         self._looks = 2.0  # how many are affordable now
         self._look_until = 0
@@ -48,37 +66,59 @@ class Governor:
         # The powers of two below the interval give a short run its charts, at a cost that fades.
         return index % self._interval == 0 or (index < self._interval and index & (index - 1) == 0)
 
+    def light_steps(self, index: int) -> int:
+        """How many light steps may follow ``index`` steps, if the next is not deep."""
+        if index < _BEFORE_LIGHT or 0 < self._slower < _RECENT:
+            return 0
+        return -index % min(self._spacing, 1 << index.bit_length() - 1)
+
     def observe(self, deep: bool, cost_s: float, step_s: float, background_s: float) -> None:
         """Take a finished step. ``background_s`` is our threads' CPU time since the start."""
-        self._steps += 1
-        self._spent_s += cost_s
-        self._trained_s += step_s
+        self._count(1, cost_s, step_s)
         self._background_s = background_s
         self._step_s.append(step_s)
         (self._deep_cost_s if deep else self._plain_cost_s).append(cost_s)
-        if self._deep_cost_s and (deep or self._steps % 16 == 0):
-            self._typical_s = median_low(self._step_s)
-            self._interval = self._affordable_interval()
-        self._looks = min(self._looks + 1 / (_INTERVALS_PER_LOOK * self._interval), 2.0)
+        if deep or self._steps % 16 == 0 or self._spacing > 16:
+            self._plan()
         if not deep:
-            self._slower = self._slower + 1 if step_s > _SLOWER * self._typical_s else 0
+            self._slower = self._slower + 1 if step_s > _SLOWER * self.typical_s else 0
             if self._slower == _RECENT and self._looks >= 1:
                 self._looks -= 1
                 self._look_until = self._next + _CLOSE_LOOK_STEPS
 
+    def observe_light(self, steps: int, cost_s: float, steps_s: float, watched: bool) -> None:
+        """Take several finished light steps together."""
+        self._count(steps, cost_s, steps_s)
+        self._light_cost_s[watched].append(cost_s / steps)
+
     def can_afford(self, cost_s: float) -> bool:
         """Whether this much more on every step is a small part of the budget."""
-        return cost_s < self._budget * _EXTRA_SHARE * self._typical_s
+        return cost_s < self._budget * _EXTRA_SHARE * self.typical_s
 
     @property
     def overhead(self) -> float | None:
         return (self._spent_s + self._background_s) / self._trained_s if self._trained_s > 0 else None
 
-    def _affordable_interval(self) -> int:
-        allowed = self._budget * self._typical_s
-        if allowed <= 0:
-            return self._interval
-        plain = median_low(self._plain_cost_s) if self._plain_cost_s else 0.0
-        left = max(allowed - plain - self._background_s / self._steps, allowed * _LEAST_DEEP_SHARE)
-        extra = median_low(self._deep_cost_s) - plain
-        return 1 if extra <= left else 1 << math.ceil(math.log2(extra / left))
+    def _count(self, steps: int, cost_s: float, steps_s: float) -> None:
+        self._steps += steps
+        self._spent_s += cost_s
+        self._trained_s += steps_s
+        self._looks = min(self._looks + steps / (_INTERVALS_PER_LOOK * self._interval), 2.0)
+
+    def _plan(self) -> None:
+        self.typical_s = median_low(self._step_s)
+        allowed = self._budget * self.typical_s
+        if allowed <= 0 or not self._deep_cost_s:
+            return
+        plain, deep = _typical(self._plain_cost_s), _typical(self._deep_cost_s)
+        background, least = self._background_s / self._steps, allowed * _LEAST_SHARE
+        left = allowed - background - plain
+        if left >= least or not self._may_lighten:
+            self._interval, self._spacing = _interval(deep - plain, max(left, least)), 1
+            return
+        watched = _typical(self._light_cost_s[True]) + background
+        self.watches = self._steps < _ALWAYS_WATCHED or watched <= _WATCHED_BUDGETS * allowed
+        light = _typical(self._light_cost_s[self.watches])
+        each = max(allowed - background - light, least) / 2
+        self._interval = _interval(deep - light, each)
+        self._spacing = min(_interval(plain - light, each), self._interval)

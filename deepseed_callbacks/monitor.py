@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from .frameworks.loop import Loop
-from .probes.base import Outcome
 from .sharding.choose import engine_of
 from .wrappers import is_a
 
@@ -55,7 +54,7 @@ class Monitor:
         ``samples`` and ``tokens`` replace what was counted in the model's inputs. ``updated`` says whether this
         micro-batch ends a step; by default it does once every optimizer has stepped.
         """
-        self._loop.step(Outcome(loss, samples, tokens), updated)
+        self._loop.step(loss, samples, tokens, updated)
 
     def log(self, metrics: Mapping[str, Number]) -> None:
         """Record scalars of your own, such as ``{"eval/accuracy": 0.93}``, at the current step."""

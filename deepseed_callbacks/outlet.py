@@ -11,6 +11,7 @@ from typing import Any
 from .background import Worker
 from .facts import Facts
 from .guard import Guard
+from .light import LIGHT_SIZE, LightStep
 from .reading import Reading
 from .responder import Responder
 from .schema import Alert
@@ -22,8 +23,10 @@ _PERIOD_S = 1.0
 _SETTLE_S = 1.0
 
 
-class Outlet(Worker[Reading]):
+class Outlet(Worker[Any]):
     """Rank 0's is the `Pipeline`, and every other rank's a `Reporter`."""
+
+    follows_steps = False  # whether `at_step_end` does anything
 
     def __init__(self, facts: Facts, guard: Guard, responder: Responder) -> None:
         super().__init__("log", _CAPACITY, _PERIOD_S)
@@ -31,7 +34,7 @@ class Outlet(Worker[Reading]):
         self._meta = facts.snapshot()
         self.log_dir = Path(self._meta["log_dir"])
         self._deadline = 0.0
-        self._alarming = self._orphaned = False
+        self.alarming = self._orphaned = False
         self._alerts_offered = 0
         self.others: Sequence[Worker[Any]] = ()  # the probes' threads
         self.background_s = 0.0  # the CPU time of all our threads, as of this one's last turn
@@ -45,10 +48,27 @@ class Outlet(Worker[Reading]):
 
     def submit(self, reading: Reading) -> None:
         alarming = "non_finite" in reading.signals or not math.isfinite(reading.sums.get("loss", 0))
-        was_alarming, self._alarming = self._alarming, alarming if reading.trained else self._alarming
-        offered = self._alerts_offered
-        if not self.offer(reading, reading.size()):
+        self._submit(reading, reading.size(), alarming, reading.trained)
+
+    def relax(self) -> None:
+        super().relax()
+        for worker in self._workers()[1:]:
+            worker.relax()
+
+    def submit_light(self, light: LightStep) -> None:
+        """Only a `Pipeline` is given these, and `Tick`s."""
+        if light.signals or self.alarming:
+            self._submit(light, LIGHT_SIZE, "non_finite" in (light.signals or ()), trained=True)
+        elif not self.offer(light, LIGHT_SIZE):
             self._drop()
+
+    def _submit(self, item: Reading | LightStep, size: int, alarming: bool, trained: bool) -> None:
+        was_alarming, self.alarming = self.alarming, alarming if trained else self.alarming
+        offered = self._alerts_offered
+        if not self.offer(item, size):
+            self._drop()
+        if alarming and not was_alarming:
+            self.wake()
         if self._responder.acts and alarming and not was_alarming:
             # The one wait on the training thread: on_alert must have its say before a checkpoint saves these weights.
             self.flush(_SETTLE_S, lambda: self._alerts_offered != offered)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby, repeat
 from typing import Any
 
 from .alerts.examiner import Examiner
-from .assemble import assemble
+from .assemble import assemble, assemble_light, assemble_tick
 from .background import Worker
 from .facts import Facts
 from .guard import Guard
+from .light import LIGHT_SIZE, LightStep, Tick
 from .outlet import Outlet
 from .progress import Progress
 from .pulse import Pulse
@@ -58,6 +60,7 @@ class Pipeline(Outlet):
         self._log = RunLog(self.log_dir, self._meta)
         self._sinks = [_worker(sink, self._meta, guard, facts) for sink in sinks]
         self._relays = [sink for sink in self._sinks if isinstance(sink, Relay)]
+        self.follows_steps = bool(self._relays)
         self._has_console = any(sink.name == "ConsoleSink" for sink in self._sinks)
 
     def _workers(self) -> list[Worker[Any]]:
@@ -100,9 +103,13 @@ class Pipeline(Outlet):
         if self._tokens_before is None:
             self._facts.explain(["progress/tokens"], f"The run log does not say how many tokens {done} steps had used.")
 
-    def handle(self, items: list[Reading]) -> None:
+    def handle(self, items: list[Reading | LightStep | Tick]) -> None:
         self._published = self._urgent = False
-        self._attempt("making a record", self._gather, items, False)
+        for kind, alike in groupby(items, type) if items else [(Reading, iter(()))]:
+            if kind is Reading:
+                self._attempt("making a record", self._gather, list(alike), False)
+            else:
+                self._attempt("making a record", self._emit_light, list(alike), kind is tuple)
         if self._finishing:
             if self._orphaned:
                 self._facts.set("state", "finished")
@@ -142,6 +149,20 @@ class Pipeline(Outlet):
         size = merged.reading.size() + sum(map(len, merged.ranks.values()))
         self._publish(replace(record, alerts=tuple(alerts)) if alerts else record, size)
 
+    def _emit_light(self, steps: Sequence[Any], terse: bool) -> None:
+        """Light steps are many and alike, so each stage takes them all together."""
+        records = list(map(assemble_tick if terse else assemble_light, steps, repeat(self._progress)))
+        signals = {} if terse else {place: {0: step.signals} for place, step in enumerate(steps) if step.signals}
+        self._attempt("the alert rules", self._examiner.examine_all, records, signals)
+        self._published = True
+        for record in records:
+            if record.alerts:
+                self._announce(record.alerts)
+            if not self._log.write(record):
+                self._drop()
+        for sink in self._sinks:
+            sink.send_all(records, LIGHT_SIZE)
+
     def _examine(self, record: Record, merged: Merged, alerts: list[Alert]) -> None:
         alerts += self._examiner.examine(record, merged.signals)
 
@@ -149,15 +170,20 @@ class Pipeline(Outlet):
         if not (record.scalars or record.layers or record.ranks or record.alerts):
             return
         self._published = True
-        self._urgent |= bool(record.alerts) or record.step == self._meta["first_step"]
+        self._urgent |= record.step == self._meta["first_step"]
         if not self._log.write(record):
             self._drop()
-        if record.alerts and self._responder.acts:
-            self._gatherer.share(record.alerts)
-        for alert in record.alerts:
-            self._offer_alert(alert, announce=not self._has_console)
+        if record.alerts:
+            self._announce(record.alerts)
         for sink in self._sinks:
             sink.send(record, size)
+
+    def _announce(self, alerts: Sequence[Alert]) -> None:
+        self._urgent = True
+        if self._responder.acts:
+            self._gatherer.share(alerts)
+        for alert in alerts:
+            self._offer_alert(alert, announce=not self._has_console)
 
     def _store(self) -> None:
         if changes := self._facts.take_changes():

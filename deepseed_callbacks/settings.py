@@ -27,13 +27,13 @@ class Settings:
         self._site = site
         self._fixed: dict[str, Any] | None = None
         self._forwards = 0  # in the first step
-        self._shape, self._positions = (0, 0), 0
+        self._shape, self.positions = (0, 0), 0
 
     def forward(self, first_step: bool) -> None:
         batch = self._site.batch
-        larger = batch is not None and batch.positions > self._positions
+        larger = batch is not None and batch.positions > self.positions
         if larger and batch is not None and batch.shape:
-            self._shape, self._positions = (batch.shape[0], batch.shape[1]), batch.positions
+            self._shape, self.positions = (batch.shape[0], batch.shape[1]), batch.positions
         self._forwards += first_step
         if first_step or larger:
             self._site.guard.attempt("recording the run's settings", self._record)

@@ -58,7 +58,7 @@ class Step:
         self.cost_s = 0.0  # our time on the training thread
         self.device_cost: list[Span] = []  # our time on an accelerator
         self._machine = machine
-        self._reported: dict[str, Amount] = {}
+        self.reported: dict[str, Amount] = {}
         self._tensors: dict[Device, list[tuple[Slot, torch.Tensor]]] = {}
         self._copies: list[tuple[torch.Tensor, list[tuple[Slot, int]]]] = []
         self._marks: list[tuple[Device, Mark]] = []
@@ -106,7 +106,7 @@ class Step:
 
     def report(self, key: str, value: Any) -> None:
         """Record a scalar that needs no more work, in place of any earlier one."""
-        self._reported[key] = self.keep_number(value)
+        self.reported[key] = self.keep_number(value)
 
     def report_all(self, metrics: Mapping[str, Any], guard: Guard) -> None:
         """Put the user's metrics in. One that is no number is left out, and costs the others nothing."""
@@ -120,8 +120,13 @@ class Step:
                     raise TypeError(f"DeepSeed cannot log {key!r}: its value is not a single number.") from None
                 guard.warn(f"{key!r} is not logged: its value is not a single number.")
 
-    def has_reported(self, key: str) -> bool:
-        return key in self._reported
+    def take_reported(self) -> dict[str, Amount]:
+        reported, self.reported = self.reported, {}
+        return reported
+
+    @property
+    def awaits_device(self) -> bool:
+        return bool(self._tensors or self._marks)
 
     def mark(self, device: Device) -> Mark:
         mark = device.mark()
@@ -157,5 +162,5 @@ class Step:
             values, start = copy.tolist(), 0
             for slot, size in slots:
                 slot.values, start = values[start : start + size], start + size
-        for key, amount in self._reported.items():
+        for key, amount in self.reported.items():
             self.reading.scalars[key] = number(amount)

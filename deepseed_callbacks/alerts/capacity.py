@@ -91,6 +91,7 @@ class MemoryPressure(_Breakdown):
 
 class OutOfMemory(_Breakdown):
     kind = "out_of_memory"
+    reads = ("memory/parameters_bytes", "time/step_ms")
 
     def __init__(self, run: Context) -> None:
         super().__init__(run)

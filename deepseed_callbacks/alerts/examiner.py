@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..progress import Progress
@@ -43,6 +44,7 @@ RULES: Sequence[type[Rule]] = (
     Slowdown,
 )
 _MOST_KEY_SETS = 64
+_NO_SIGNALS: Signals = {}
 
 
 class Examiner:
@@ -61,6 +63,25 @@ class Examiner:
         self._run.contention.note(signals)
         self._apply(record, signals)
         return self._take()
+
+    def examine_all(self, records: list[Record], signals: Mapping[int, Signals]) -> None:
+        """Examine light steps, whose ``signals`` are by place, and give each record its alerts."""
+        keys = set().union(*(record.scalars for record in records))
+        if signals or self._running is not None or "train/skipped" in keys:
+            found = {place: self.examine(record, signals.get(place, {})) for place, record in enumerate(records)}
+        else:  # all are finite, so the same rules take each
+            found, fresh = {}, self._run.found
+            for rule in self._readers(tuple(sorted(keys))):
+                self._running = rule
+                for place, record in enumerate(() if rule.deep_only else records):
+                    rule.examine(record, _NO_SIGNALS)
+                    if fresh:
+                        found.setdefault(place, []).extend(fresh)
+                        fresh.clear()
+            self._running = None
+        for place, alerts in found.items():
+            if alerts:
+                records[place] = replace(records[place], alerts=tuple(alerts))
 
     def _apply(self, record: Record, signals: Signals) -> None:
         scalars, deep = record.scalars, bool(record.layers or record.bins)

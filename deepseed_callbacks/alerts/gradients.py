@@ -143,7 +143,9 @@ class GradientExplosion(Rule):
         surge = signals.get(0, {}).get("gradient_surge", {})
         if norm is None and surge and self._begins(record.step):
             self._name(
-                record.step, f"a sample of the gradient has grown {max(surge.values()):,.0f} times in one step", surge
+                record.step,
+                f"a sample of the gradient has grown {max(surge.values()):,.0f} times since it was last read",
+                surge,
             )
         if not norm or not math.isfinite(norm):
             return

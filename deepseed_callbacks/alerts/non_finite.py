@@ -21,6 +21,12 @@ _BACKWARD = (
     "Look there for an operation whose derivative is infinite: sqrt, norm, pow or log at 0, or a NaN behind "
     "torch.where. torch.autograd.detect_anomaly() will name it."
 )
+_UNWATCHED = (
+    "Steps are too short for the layers to be watched within the budget. Pass every=1000, or any fixed interval, to "
+    "watch them on every step."
+)
+_WEIGHTS_UNSEEN = " The last step's gradients were not read, so they may have spoilt this layer's weights."
+_LIGHT = " That step was too short for its gradients to be read; with a fixed interval, such as every=1000, they are."
 _ROUGH = " This was not a deep step, so it may have begun in the layer after; every=1 makes sure."
 
 
@@ -75,10 +81,18 @@ class NonFinite(Rule):
         layer, loss = finding.get("layer"), record.scalars.get("train/loss")
         if finding["phase"] == "forward":
             message, hint = f"first non-finite value in the output of {layer} (forward{where})", _FORWARD
+            hint += _WEIGHTS_UNSEEN if finding.get("weights_unseen") else ""
+        elif finding["phase"] == "weights":
+            message = f"the weights of {layer} are not finite, most likely from a gradient at step {record.step - 1}"
+            hint = _BACKWARD + _LIGHT
         elif finding["phase"] == "loss":
             message, hint = f"the loss is {loss} (forward{where})", _UNSEEN
             if finding.get("layers_seen"):
                 message, hint = f"{message}, although every layer's output is finite", _LOSS
+            elif finding.get("output_seen"):
+                message, hint = f"{message}, although the model's output is finite", _LOSS
+            elif finding.get("unwatched"):
+                hint = _UNWATCHED
         else:
             place = f" from the loss into {layer}" if finding.get("at_loss") else f" in {layer}" if layer else ""
             message = f"first non-finite gradient{place} (backward{where})"

@@ -17,6 +17,7 @@ _PHASE_KEYS = tuple(f"time/{phase}_ms" for phase in _PHASES)
 
 class DataBottleneck(Rule):
     kind = "data_bottleneck"
+    reads = ("time/data_ms",)
 
     SHARE = 0.35
     BLOCKS = 3
@@ -93,6 +94,7 @@ def _work(record: Record) -> float | None:
 
 class Slowdown(Rule):
     kind = "slowdown"
+    reads = ("time/step_ms",)
 
     # (times the past, blocks in a row, seconds): the smaller the change, the longer it must last.
     LEVELS = ((2.0, 2, 1.0), (1.3, 5, 60.0))
@@ -117,13 +119,14 @@ class Slowdown(Rule):
         self._block.append(record)
         if len(self._block) < _BLOCK:
             return
+        steps = self._block[-1].step - self._block[0].step  # more than it holds, where only some steps are timed
         block, self._block = sorted(self._block, key=lambda each: each.scalars["time/step_ms"]), []
         middle = block[_BLOCK // 2 - 1]
         phases = tuple(middle.scalars.get(key, 0.0) for key in _PHASE_KEYS)
         pace = _Pace(middle.scalars["time/step_ms"], _work(middle), phases)
         usual = sorted(self._past, key=attrgetter("step_ms"))[(len(self._past) - 1) // 2] if self._past else pace
         times = self._times(pace, usual)
-        seconds = sum(each.scalars["time/step_ms"] for each in block) / 1000
+        seconds = sum(each.scalars["time/step_ms"] for each in block) / 1000 * max(steps / (_BLOCK - 1), 1)
         due = 0.0
         for index, (factor, least_blocks, least_s) in enumerate(self.LEVELS):
             blocks, lasted = self._runs[index]

@@ -21,6 +21,7 @@ _MOST_FRAMES = 12
 
 class Stall(Rule):
     kind = "stall"
+    reads = ("time/step_ms",)
 
     LEAST_S = 30.0
     OVER_STEP = 10.0  # times the longest recent step
@@ -76,11 +77,11 @@ class Stall(Rule):
         if slow_work and silent_s < self.SLOW_WORK_S:
             return False
         usual = f", where no recent step took more than {duration(longest_step_s)}" if longest_step_s else ""
-        phase = "evaluation or saving" if pulse.phase == "idle" else f"the {pulse.phase} phase"
+        phase = {"idle": "in evaluation or saving, ", "unseen": ""}.get(pulse.phase, f"in the {pulse.phase} phase, ")
         last = stack[-1]
         self.alert(
             done + 1,
-            f"nothing has happened for {duration(silent_s)}{usual}; training{self.on(0)} is in {phase}, in "
+            f"nothing has happened for {duration(silent_s)}{usual}; training{self.on(0)} is {phase}in "
             f"{last.name} ({last.filename}:{last.lineno})",
             "In a loader, look for a dead worker or a hung disk. In a collective, another rank has died or taken a "
             "different path.\nThe training thread's stack:\n"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +14,11 @@ from ..cycle import Cycle
 from ..describe import Host
 from ..devices import Machine
 from ..guard import Guard
-from ..hooks import Hook
 from ..layers import LayerMap, has_forward
 from ..options import Options, disabled
 from ..probes.phases import IDLE
 from ..ranks.job import Job
 from ..schema import TrainingStopped
-from ..settings import Settings
 from ..sharding.choose import choose_layout
 from ..wrappers import bare, children
 from .engine import EngineWatch
@@ -53,7 +50,6 @@ class Adapter:
         self.cycle: Cycle | None = None
         self._last: Annex | None = None
         self._engine: EngineWatch | None = None
-        self._settings: Settings | None = None
 
     @property
     def log_dir(self) -> Path | None:
@@ -94,26 +90,11 @@ class Adapter:
             raise NotImplementedError("XLA devices are not supported, since each reading would cut the graph")
         self.cycle = cycle = Cycle(layout, self.options, host, job, self._guard, self.make_machine())
         cycle.after_close = self._let_go
-        self._settings = Settings(cycle.site)
         return cycle
-
-    def forward_begin(self, cycle: Cycle, args: Any, kwargs: Any, module: nn.Module | None = None) -> None:
-        cycle.forward_begin(args, kwargs, module)
-        if self._settings is not None:
-            self._settings.forward(first_step=not cycle.steps_taken)
-
-    def hook_optimizers(self, cycle: Cycle, before: Callable[..., object], after: Callable[..., object]) -> None:
-        """Make each optimizer's step call ``before`` and ``after(cycle, index, args, kwargs)``, with no engine."""
-        for index, optimizer in enumerate(() if self._engine else cycle.site.layout.optimizers):
-            for register, work in (
-                (optimizer.register_step_pre_hook, before),
-                (optimizer.register_step_post_hook, after),
-            ):
-                cycle.on_close.append(register(Hook(optimizer, partial(cycle.enter, work, cycle, index))).remove)
 
     def _let_go(self) -> None:
         """A closed monitor must not keep the model on the GPU."""
-        self._engine = self._settings = None
+        self._engine = None
         if self.cycle is not None:
             self._last, self.cycle = Annex.of(self.cycle), None
 
@@ -161,7 +142,7 @@ class Adapter:
             raise
 
     def flush(self) -> None:
-        self.event(lambda cycle: cycle.delivery.flush())
+        self.event(Cycle.flush)
 
     def close(self, error: BaseException | None = None) -> None:
         if self.cycle is not None:

@@ -15,7 +15,7 @@ import torch
 
 from ..cycle import Cycle
 from ..describe import Host
-from ..hooks import Around, Wraps
+from ..hooks import Around, Hook, Wraps
 from ..probes.base import Outcome
 from ..probes.graph import in_backward
 from .adapter import Adapter, entrances, unwrap_optimizer
@@ -84,9 +84,13 @@ class _LightningRun(Adapter):
             hooks.attach()
             self._part_hooks.append(hooks)
             cycle.on_close.append(hooks.detach)
-        self.hook_optimizers(
-            cycle, partial(self._raw_update, Cycle.update_begin), partial(self._raw_update, Cycle.update_end)
-        )
+        for index, optimizer in enumerate(() if self._engine else cycle.site.layout.optimizers):
+            for register, event in (
+                (optimizer.register_step_pre_hook, Cycle.update_begin),
+                (optimizer.register_step_post_hook, Cycle.update_end),
+            ):
+                hook = Hook(optimizer, partial(cycle.enter, self._raw_update, event, cycle, index))
+                cycle.on_close.append(register(hook).remove)
 
     def _resume_forward(self, cycle: Cycle, args: Any, kwargs: Any) -> None:
         if self._in_step and not in_backward():
@@ -110,7 +114,7 @@ class _LightningRun(Adapter):
     def _begin_training_step(self, cycle: Cycle, strategy: Any, batch: tuple[Any, ...]) -> None:
         if self._engine is None:  # a fine-tuning schedule may have replaced them
             cycle.site.layout.optimizers = [unwrap_optimizer(each) for each in strategy.optimizers]
-        self.forward_begin(cycle, batch, {})
+        cycle.forward_begin(batch, {})
         for hooks in self._part_hooks if cycle.step.deep else ():  # back in front of the layers' hooks
             hooks.rest()
             hooks.attach()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -13,10 +12,10 @@ from torch.compiler import is_compiling
 
 from ..cycle import Cycle
 from ..describe import Host
-from ..hooks import Around, Attachment, Hook, Wraps, compiler_listens, eagerly
+from ..hooks import Attachment, Hook, Wraps, compiler_listens, eagerly
 from ..probes.base import Outcome
 from ..probes.graph import in_backward
-from ..probes.phases import IDLE
+from ..probes.phases import IDLE, UNSPLIT
 from ..ranks.job import in_a_job
 from ..sharding.choose import engine_of
 from ..wrappers import bare, compiles_itself, is_a, outermost
@@ -24,6 +23,7 @@ from . import accelerate
 from .adapter import Adapter, entrances
 from .backward import BackwardWatch
 from .engine import EngineWatch
+from .forwards import ForwardWatch
 from .frames import caller
 
 _OVERDUE = 1024  # micro-batches without a step, before we say so
@@ -39,15 +39,9 @@ class Loop(Adapter):
         self, model: nn.Module, optimizers: Sequence[Any], scaler: Any, accelerator: Any, options: Mapping[str, Any]
     ) -> None:
         super().__init__(options)
-        self._inside: nn.Module | None = None  # the entrance whose forward is running
-        self._handled = 0  # the id of what the caller was already handling when it began
-        self._evaluating = False
-        self._evaluated = False  # since the last training forward
-        self._forward_seen = False
         self._searched = False
-        self._trains_in_eval_mode = True  # until a step shows otherwise
+        self._update_hooks: list[Attachment] = []
         self._stepped: set[int] = set()
-        self._no_grad_steps: set[int] = set()  # the latest with a forward in training mode without gradients
         self._micro_batches = self._most_micro_batches = 0  # in the step under way, and in any that has ended
         self.start(model, partial(self._setup, model, optimizers, scaler, accelerator))
 
@@ -63,6 +57,7 @@ class Loop(Adapter):
         cycle = self.open(model, optimizers, host, scaler)
         self._engine = EngineWatch.of(cycle, partial(self._stepped.add, 0))
         self._backward = BackwardWatch(cycle, self._engine)
+        self._forwards = ForwardWatch(cycle, self._backward)
         wraps = Wraps()
         cycle.on_close.append(wraps.undo)
         if engine is not None:
@@ -71,97 +66,64 @@ class Loop(Adapter):
             wraps.wrap(accelerator, "save_state", self.while_idle)
             cycle.site.autocast = accelerate.autocast_dtype(accelerator)
         cycle.on_close.append(partial(self._warn_if_no_step, cycle))
-        self._hook_entrances(cycle, model)
+        self._forwards.hook(model)
         if model is not bare(model) and not compiles_itself(bare(model)):
-            self._hook_entrances(cycle, bare(model))  # evaluation often calls it without its wrapper
+            self._forwards.hook(bare(model))  # evaluation often calls it without its wrapper
         saving = Hook(bare(model), lambda *_: self.event(self._on_state_dict))
         if not is_a(bare(model), "ScriptModule"):
             cycle.on_close.append(Attachment(bare(model).register_state_dict_pre_hook(saving)).remove)
-        self.hook_optimizers(cycle, self._before_update, self._after_update)
+        for index, optimizer in enumerate(() if self._engine else cycle.site.layout.optimizers):
+            before, after = (partial(hook, cycle, index, optimizer) for hook in (self._update_hook, self._updated_hook))
+            self._update_hooks.append(Attachment(optimizer.register_step_pre_hook(before)))
+            cycle.on_close += [self._update_hooks[index].remove, optimizer.register_step_post_hook(after).remove]
         self._prepare_step(cycle)
-
-    def _hook_entrances(self, cycle: Cycle, model: nn.Module) -> None:
-        for module in entrances(model):
-            cycle.tracer.leave_to_adapter(module)
-            if is_a(module, "RecursiveScriptModule"):  # it takes no hooks
-                continue
-            if compiles_itself(module):  # its hooks would be compiled with it
-                wraps = Wraps()
-                wraps.wrap(module, "_compiled_call_impl", partial(self._around_compiled, module))
-                cycle.on_close.append(wraps.undo)
-            else:
-                before, after = (partial(cycle.enter, work, cycle, module) for work in (self._before, self._after))
-                hooks = Around(module, before, after)
-                hooks.attach()
-                cycle.on_close.append(hooks.detach)
-
-    def _around_compiled(self, module: nn.Module, call: Any, *args: Any, **kwargs: Any) -> Any:
-        self.event(self._before, module, args, kwargs)
-        output = None
-        try:
-            output = call(*args, **kwargs)
-        finally:
-            self.event(self._after, module, output)
-        return output
-
-    def _before(self, cycle: Cycle, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if in_backward() or self._inside not in (None, module):
-            return
-        self._inside, self._handled = module, id(sys.exc_info()[1])
-        self._evaluating = not torch.is_grad_enabled() or not (self._trains_in_eval_mode or bare(module).training)
-        if self._backward.running:  # the last one raised
-            self._backward.running = False
-            cycle.abandon()
-        routine = False
-        if self._evaluating and bare(module).training:
-            # Without gradients but in training mode, step after step: a target, or a GAN's fakes.
-            routine = cycle.step.number - 1 in self._no_grad_steps
-            self._no_grad_steps = {cycle.step.number} | (self._no_grad_steps & {cycle.step.number - 1})
-        self._evaluated = self._evaluating = self._evaluating and not routine
-        if routine:
-            cycle.forward_resume()
-        elif self._evaluating:
-            cycle.idle(ended=False)
-        else:
-            self._forward_seen = True
-            self.forward_begin(cycle, args, kwargs, module)
-
-    def _after(self, cycle: Cycle, module: nn.Module, output: Any) -> None:
-        if self._inside is not module or in_backward():
-            return
-        self._inside = None
-        if output is None and (error := sys.exc_info()[1]) is not None and id(error) != self._handled:
-            if not self._evaluating:
-                cycle.abandon()
-            cycle.report_error(error)  # the program may catch it, and never close the run with it
-        if self._evaluating:
-            cycle.idle(ended=True)
-        else:
-            cycle.forward_end(output)
-            self._backward.follow(output)
 
     def _on_state_dict(self, cycle: Cycle) -> None:
         """A checkpoint is being saved. Nothing will say when it is done, so the whole gap is left out."""
-        if self._inside is None and not in_backward():
+        if self._forwards.inside is None and not in_backward():
             cycle.idle(ended=False)
 
-    def _before_update(self, cycle: Cycle, index: int, args: Any, kwargs: Any) -> None:
+    def _update_hook(self, cycle: Cycle, index: int, owner: Any, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if not (is_compiling() or cycle.skim.terse or cycle.timeline.phase == UNSPLIT) and optimizer is owner:
+            cycle.enter(self._before_update, cycle, index)
+
+    def _updated_hook(self, cycle: Cycle, index: int, owner: Any, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if not is_compiling() and optimizer is owner:
+            self._stepped.add(index)
+            if not cycle.light:
+                cycle.enter(cycle.update_end, index)
+
+    def _before_update(self, cycle: Cycle, index: int) -> None:
         layout = cycle.site.layout
         if layout.scaler is None and not cycle.steps_taken and (scaler := caller("GradScaler")) is not None:
             layout.use_scaler(scaler)  # the user forgot to pass it
             cycle.step.scale_unknown = layout.scaler is not None
+        if cycle.steps_taken == 1:
+            cycle.skim.spare_hooks.add(self._update_hooks[index])
         cycle.update_begin(index)
 
-    def _after_update(self, cycle: Cycle, index: int, args: Any, kwargs: Any) -> None:
-        self._stepped.add(index)
-        cycle.update_end(index)
-
-    def step(self, outcome: Outcome, updated: bool | None) -> None:
+    def step(self, loss: Any, samples: Any, tokens: Any, updated: bool | None) -> None:
         # In a compiled training step this is the one graph break: the step's end must not be compiled away.
         if is_compiling() or compiler_listens():
-            eagerly(self._step, outcome, updated)
+            eagerly(self._step, Outcome(loss, samples, tokens), updated)
+        elif (
+            (cycle := self.cycle) is not None
+            and cycle.light
+            and cycle.under_way
+            and samples is tokens is updated is None
+            and not self._micro_batches
+            and len(self._stepped) == len(cycle.site.layout.optimizers)
+        ):
+            self._stepped.clear()
+            if not (cycle.skim.terse and cycle.skim.tick(loss)):
+                self._forwards.inside = None
+                cycle.run(cycle.skim.only_micro_batch, loss)
+            if not cycle.light:
+                cycle.run(self._prepare_step, cycle)
+            if cycle.delivery.responder.acts:
+                self.respond()
         else:
-            self._step(outcome, updated)
+            self._step(Outcome(loss, samples, tokens), updated)
 
     def _step(self, outcome: Outcome, updated: bool | None) -> None:
         if (cycle := self.cycle) is None:
@@ -174,21 +136,23 @@ class Loop(Adapter):
 
     def _end_micro_batch(self, cycle: Cycle, outcome: Outcome, updated: bool | None) -> None:
         layout = cycle.site.layout
-        self._inside, self._micro_batches = None, self._micro_batches + 1
-        if not self._forward_seen and not self._searched:
+        self._forwards.inside, self._micro_batches = None, self._micro_batches + 1
+        if not self._forwards.seen and not self._searched:
             self._searched = True  # the model may have been wrapped or compiled since it was watched
             wrapper = outermost(layout.model)
             if wrapper is not layout.model or compiles_itself(wrapper):
-                self._hook_entrances(cycle, wrapper)
+                self._forwards.hook(wrapper)
         if updated is None:
             updated = len(self._stepped) == len(layout.optimizers) or all(
                 index in self._stepped or (layout.scaler is not None and layout.scaler.has_stepped(optimizer))
                 for index, optimizer in enumerate(layout.optimizers)
             )
-        if not self._evaluated:
-            self._trains_in_eval_mode = self._trains_in_eval_mode and not self._all_in_training_mode(cycle)
+        if not self._forwards.evaluated:
+            self._forwards.trains_in_eval_mode = self._forwards.trains_in_eval_mode and not self._all_in_training_mode(
+                cycle
+            )
         elif updated and not cycle.forward_seen:
-            self._trains_in_eval_mode = True  # what looked like evaluation has just trained the model
+            self._forwards.trains_in_eval_mode = True  # what looked like evaluation has just trained the model
         cycle.micro_end(outcome, last=updated)
         if updated:
             self._stepped.clear()
@@ -208,7 +172,7 @@ class Loop(Adapter):
             return
         layout = cycle.site.layout
         self._backward.hold(each for index in range(len(layout.optimizers)) for each in layout.trainable(index))
-        if not self._forward_seen:  # the layers may be called without the model
+        if not self._forwards.seen:  # the layers may be called without the model
             cycle.attach()
 
     def log(self, metrics: Mapping[str, Any]) -> bool:
@@ -217,7 +181,7 @@ class Loop(Adapter):
 
     def _end_evaluation(self, cycle: Cycle) -> None:
         """What lies between an evaluation or a save and its metrics is part of it."""
-        if self._evaluated or cycle.timeline.phase == IDLE:
+        if self._forwards.evaluated or cycle.timeline.phase == IDLE:
             cycle.idle(ended=True)
 
     def epoch_end(self) -> None:
@@ -233,5 +197,5 @@ class Loop(Adapter):
 
     def _let_go(self) -> None:
         super()._let_go()
-        self._inside = None
-        vars(self).pop("_backward", None)
+        for name in ("_backward", "_forwards", "_update_hooks"):
+            vars(self).pop(name, None)

@@ -88,7 +88,7 @@ class _TrainerRun(Adapter):
         return fetch(*args, **kwargs)
 
     def _training_step(self, accelerator: Any, step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        self.event(self.forward_begin, (inputs,), {})
+        self.event(Cycle.forward_begin, (inputs,), {})
         self._in_step, self._gradients_read = True, self._engine is not None
         try:
             loss = self.closing_on_error(step, model, inputs, *args, **kwargs)
@@ -106,6 +106,9 @@ class _TrainerRun(Adapter):
         if not self._in_step:
             return backward(loss, **kwargs)
         self.event(Cycle.forward_end, loss)
+        if self.cycle is not None and self.cycle.light:
+            self._gradients_read = True
+            return backward(loss, **kwargs)
         self.event(Cycle.backward_begin)
         result = backward(loss, **kwargs)
         self.event(Cycle.backward_end)
@@ -122,7 +125,7 @@ class _TrainerRun(Adapter):
 
     @staticmethod
     def _report_norm(cycle: Cycle, norm: Any) -> None:
-        if not cycle.step.has_reported("train/grad_norm"):  # a second call sees clipped gradients
+        if "train/grad_norm" not in cycle.step.reported:  # a second call sees clipped gradients
             cycle.step.report("train/grad_norm", norm)
 
     def update(self, event: Any) -> None:

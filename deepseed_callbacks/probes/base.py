@@ -52,6 +52,9 @@ class Site:
     workers: list[Worker[Any]] = field(default_factory=list)  # the probes' threads, whose CPU time is our cost
     # The roster's index, by event and by whether the step is deep.
     listeners: dict[tuple[str, bool], list[tuple[Probe, Callable[..., object]]]] = field(default_factory=dict)
+    probes: dict[type[Probe], Probe] = field(default_factory=dict)
+    insistent: set[Probe] = field(default_factory=set)  # those that need the coming steps not to be light
+    cost_s: float = 0.0  # our time on the training thread, since a step was last charged with it
     autocast: torch.dtype | None = None
     batch: Batch | None = None  # of the training forward under way
 
@@ -65,6 +68,7 @@ class Probe:
 
     def __init__(self, site: Site) -> None:
         self.site = site
+        site.probes[type(self)] = self
 
     def later(self, step: Step, finish: Callable[[Reading], None]) -> None:
         """Call ``finish`` once the step's slots and spans can be read."""
@@ -75,6 +79,8 @@ class Probe:
         if self.deep_only == wanted:
             self.deep_only = not wanted
             self.site.listeners.clear()
+            if type(self).deep_only:  # it has something to follow up
+                (self.site.insistent.add if wanted else self.site.insistent.discard)(self)
 
     def attach(self, step: Step) -> None:
         """A deep step's forward is near: put hooks in place. May be repeated."""

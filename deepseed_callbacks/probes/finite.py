@@ -13,6 +13,7 @@ from ..step import Step
 from .base import Outcome, Probe, Site
 from .batch import Batch
 from .finite_hooks import OutputHooks, register_first
+from .finite_light import LightWatch
 from .finite_shelf import Shelf
 from .finite_sums import Sums, Table, total
 from .graph import in_backward
@@ -45,7 +46,12 @@ class Finite(Probe):
         self._gradients_read = False  # in this micro-batch
         self._shelved = 0
         self._on_gradient = site.callback(self, self._see_gradient)
-        self._hooks = OutputHooks(site.layers, site.callback(self, self._see_output), self._shelf)
+        self._hooks = OutputHooks(site, site.callback(self, self._see_output), self._shelf)
+        self.light = LightWatch(site, self._hooks, self._shelf, self._outputs, self._habitual)
+
+    def lighten(self) -> None:
+        """Light steps are coming, and `light` takes over."""
+        self._follows_all = False
 
     def forward_begin(self, step: Step, batch: Batch) -> None:
         self._hooks.forward_begin()

@@ -7,33 +7,43 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._C import _is_tracing
+from torch._C import _is_tracing, is_grad_enabled
 from torch.compiler import is_compiling
 
 from ..hooks import Attachment
-from ..layers import LayerMap
 from ..tensors import first_tensor
 from ..wrappers import bare
+from .base import Site
 from .finite_shelf import Shelf
+
+See = Callable[[str, Any], None]
 
 
 class _OutputHook:
     """`hooks.Hook`, cut down to what every layer can pay for on every step."""
 
-    __slots__ = ("_attachment", "_id", "_layer", "_module", "_see", "_shelf", "fired", "table")
+    __slots__ = ("_attachment", "_id", "_layer", "_module", "_see", "_shelf", "_site", "fired", "table", "trained")
 
-    def __init__(self, layer: str, module: nn.Module, see: Callable[[str, Any], None], shelf: Shelf) -> None:
-        self._layer, self._module, self._see, self._shelf = layer, module, see, shelf
+    def __init__(self, layer: str, module: nn.Module, see: See, shelf: Shelf, site: Site) -> None:
+        self._layer, self._module, self._see, self._shelf, self._site = layer, module, see, shelf, site
         self._attachment: Attachment | None = None
         self._id = -1
         self.table: Any = module._forward_hooks
         self.fired = False  # if it never has, a compiler may have traced it, and would recompile at any change
+        self.trained = False  # whether it has fired in training, which may be compiled where evaluation is not
 
     def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
         if is_compiling() or module is not self._module:
             return
-        if not (self._layer in self._shelf.takes and self._shelf.put(self._layer, output)) and not _is_tracing():
+        if self._layer in self._shelf.takes:
+            site = self._site
+            started = site.machine.clock()
+            if self._shelf.put(self._layer, output):
+                site.cost_s += site.machine.clock() - started
+                return
+        if not _is_tracing():
             self.fired = True
+            self.trained |= is_grad_enabled()
             self._see(self._layer, output)
 
     def attach(self) -> None:
@@ -46,6 +56,14 @@ class _OutputHook:
         if self.fired and self._id in self.table:
             self.table.move_to_end(self._id)
 
+    def rest(self) -> None:
+        if self.trained and self._attachment is not None:
+            self._attachment.pause()
+
+    def resume(self) -> None:
+        if self._attachment is not None and self._id not in self.table:
+            self._attachment.resume()
+
     def detach(self) -> None:
         if self._attachment is not None:
             self._attachment.remove()
@@ -55,7 +73,8 @@ class _OutputHook:
 class OutputHooks:
     """Calls ``see(layer, output)`` after each call of each layer, unless the shelf takes the output."""
 
-    def __init__(self, layers: LayerMap, see: Callable[[str, Any], None], shelf: Shelf) -> None:
+    def __init__(self, site: Site, see: See, shelf: Shelf) -> None:
+        layers = site.layers
         # Any hook switches off an encoder layer's fused kernel, so ours is there only while that layer is training.
         fused = {
             part: module
@@ -68,7 +87,7 @@ class OutputHooks:
         for layer in layers.layers:
             if layer.module is None or layer.compiled or isinstance(layer.module, torch.jit.ScriptModule):
                 continue
-            hook = _OutputHook(layer.name, layer.module, see, shelf)
+            hook = _OutputHook(layer.name, layer.module, see, shelf, site)
             if layer.module in fused:
                 self._passing.append((hook, fused[layer.module]))
             else:
@@ -89,6 +108,14 @@ class OutputHooks:
         for hook, _ in self._passing:
             if hook.fired:
                 hook.detach()
+
+    def rest(self) -> None:
+        for hook in self._lasting:
+            hook.rest()
+
+    def resume(self) -> None:
+        for hook in self._lasting:
+            hook.resume()
 
     def close(self) -> None:
         for hook in (*self._lasting, *(hook for hook, _ in self._passing)):

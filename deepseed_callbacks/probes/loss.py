@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import torch
 
-from ..reading import Reading
 from ..step import Amount, Step, number
 from ..tensors import first_tensor, version_of
 from ..wrappers import bare
@@ -15,6 +13,8 @@ from .base import Outcome, Probe, Site
 from .batch import Batch
 
 _IGNORED_LABEL = -100
+
+Parts = list[tuple[Amount, Amount | None]]  # (loss, weight); no weight on a share, or on a step's only loss
 
 
 class Loss(Probe):
@@ -26,9 +26,9 @@ class Loss(Probe):
     def __init__(self, site: Site) -> None:
         super().__init__(site)
         self._shifts_labels = any(_is_causal(part) for part in bare(site.layout.model).modules())
-        self._parts: list[tuple[Amount, Amount | None]] = []  # (loss, weight); no weight on a share
+        self._parts: Parts = []
         # A step's only micro-batch needs no weight, so until one is needed the labels are counted late, if at all.
-        self._weighs, self._has_weighed = True, False
+        self._weighs, self.has_weighed = True, False
         self._labels: Amount | None = None
         self._uncounted: tuple[torch.Tensor, int] | None = None  # labels, and the version that an overwrite changes
         self._tokens: Amount | None = None
@@ -71,8 +71,8 @@ class Loss(Probe):
             alone = step.last_micro_batch and not self._parts and self.site.layout.world_size == 1
             weighs = not (outcome.loss_is_share or alone)
             self._parts.append((step.keep_number(outcome.loss), self._weight(step, outcome) if weighs else None))
-            self._has_weighed |= weighs
-            self._weighs = self._has_weighed
+            self.has_weighed |= weighs
+            self._weighs = self.has_weighed
         self.abandon(step)
 
     def _weight(self, step: Step, outcome: Outcome) -> Amount:
@@ -81,13 +81,16 @@ class Loss(Probe):
         given = (self._labels, outcome.tokens, self._tokens, outcome.samples, self._rows, 1.0)
         return step.keep_number(next(amount for amount in given if amount is not None))
 
-    def step_end(self, step: Step) -> None:
+    def take(self) -> Parts:
         parts, self._parts = self._parts, []
-        if parts:
-            self.later(step, partial(_fold, parts))
+        return parts
+
+    def step_end(self, step: Step) -> None:
+        if parts := self.take():
+            self.later(step, lambda reading: fold(parts, reading.sums))
 
 
-def _fold(parts: list[tuple[Amount, Amount | None]], reading: Reading) -> None:
+def fold(parts: Parts, sums: dict[str, float]) -> None:
     plain = weighted = weights = 0.0
     shares = 0
     for amount, weight in parts:
@@ -98,11 +101,11 @@ def _fold(parts: list[tuple[Amount, Amount | None]], reading: Reading) -> None:
         else:
             weighted, weights = weighted + loss * number(weight), weights + number(weight)
     if shares == len(parts):
-        reading.sums.update(loss=plain, loss_weight=1.0)
+        sums.update(loss=plain, loss_weight=1.0)
     elif not shares and weights > 0:
-        reading.sums.update(loss=weighted, loss_weight=weights)
+        sums.update(loss=weighted, loss_weight=weights)
     else:
-        reading.sums.update(loss=plain, loss_weight=len(parts))
+        sums.update(loss=plain, loss_weight=len(parts))
 
 
 def _is_causal(module: object) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -11,6 +12,8 @@ from ..reading import Reading
 from ..step import Amount, Step, number
 from .base import Outcome, Probe, Site
 from .batch import Batch
+
+Counts = Sequence[dict[str, list[Amount]]]  # for each micro-batch: its "samples", "tokens" and "positions"
 
 _UNKNOWN = {
     "samples": (["throughput/samples_per_s"], "No batch was seen. Pass samples= to monitor.step()."),
@@ -30,6 +33,7 @@ class Throughput(Probe):
         self._micro: dict[str, list[Amount]] = {}
         self._tokens_so_far = 0.0
         self._micros: list[dict[str, list[Amount]]] = []
+        self.has_tokens = False  # whether those of the last step that was not light were known
 
     def forward_begin(self, step: Step, batch: Batch) -> None:
         # Further forwards in one micro-batch, as in a GAN or a siamese model, bring more tokens but no more samples.
@@ -56,23 +60,33 @@ class Throughput(Probe):
             micro["tokens"] = [step.keep_number(outcome.tokens)]
         self._micros.append(micro)
 
-    def step_end(self, step: Step) -> None:
+    def take(self) -> Counts:
         micros, self._micros = self._micros, []
+        return micros
+
+    def step_end(self, step: Step) -> None:
+        micros = self.take()
         if step.deep:
             for kind, (keys, reason) in _UNKNOWN.items():
                 if not micros or not all(kind in micro for micro in micros):
                     self.site.facts.explain(keys, reason)
         self.later(step, partial(self._finish, micros))
 
-    def _finish(self, micros: list[dict[str, list[Amount]]], reading: Reading) -> None:
-        """A count is known only if every micro-batch has it."""
-        for kind in micros[0] if micros else ():
-            total = 0.0
-            for micro in micros:
-                if kind not in micro:
-                    break
-                total += sum(map(number, micro[kind]))
-            else:
-                reading.sums[kind] = total
-        self._tokens_so_far += reading.sums.get("tokens", math.nan)
-        reading.sums["tokens_so_far"] = self._tokens_so_far
+    def _finish(self, micros: Counts, reading: Reading) -> None:
+        add_up(micros, reading.sums)
+        self.has_tokens = "tokens" in reading.sums
+        if self.site.layout.world_size > 1:  # from which rank 0 makes up for a step that came late
+            self._tokens_so_far += reading.sums.get("tokens", math.nan)
+            reading.sums["tokens_so_far"] = self._tokens_so_far
+
+
+def add_up(micros: Counts, sums: dict[str, float]) -> None:
+    """A count is known only if every micro-batch has it."""
+    for kind in micros[0] if micros else ():
+        total = 0.0
+        for micro in micros:
+            if kind not in micro:
+                break
+            total += sum(map(number, micro[kind]))
+        else:
+            sums[kind] = total

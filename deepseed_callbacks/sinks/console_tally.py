@@ -25,6 +25,7 @@ class Tally:
         self.loss: float | None = None  # smoothed
         self.step_ms = self.peak_ram = 0.0
         self.phase_ms: dict[str, float] = defaultdict(float)
+        self.phase_of_ms: dict[str, float] = defaultdict(float)  # the whole time of the steps that have the phase
         self.layer_ms: dict[str, float] = defaultdict(float)  # forward and backward, over deep steps
         self.alerts: list[Alert] = []
         self.began = self.ended = 0.0
@@ -56,6 +57,7 @@ class Tally:
             for phase, key in _PHASE_KEYS:
                 if key in scalars:
                     self.phase_ms[phase] += scalars[key]
+                    self.phase_of_ms[phase] += step_ms
         if record.layers:
             if self._only_first:  # the first step's times hold its warm-up
                 self.layer_ms.clear()

@@ -48,11 +48,11 @@ def _headline(tally: Tally, meta: Mapping[str, Any]) -> str:
 def _time(tally: Tally) -> str:
     if not tally.step_ms:
         return ""
-    phases = sorted((phase for phase in PHASES if phase in tally.phase_ms), key=lambda phase: -tally.phase_ms[phase])
-    shares = ", ".join(f"{phase} {tally.phase_ms[phase] / tally.step_ms:.0%}" for phase in phases)
+    parts = {phase: tally.phase_ms[phase] / whole for phase in PHASES if (whole := tally.phase_of_ms.get(phase))}
+    shares = ", ".join(f"{phase} {parts[phase]:.0%}" for phase in sorted(parts, key=lambda phase: -parts[phase]))
     text = f"{ms(tally.step_ms / tally.timed_steps)} a step" + (f": {shares}" if shares else "")
     wall_s = tally.ended - tally.began
-    if (rest_s := wall_s - tally.step_ms / 1000) > 0.02 * wall_s > 0:
+    if tally.timed_steps > 0.9 * tally.steps and (rest_s := wall_s - tally.step_ms / 1000) > 0.02 * wall_s > 0:
         text += f"; {duration(rest_s)} more outside steps, as in evaluation and saving"
     return text
 

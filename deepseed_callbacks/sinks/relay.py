@@ -6,7 +6,7 @@ import math
 import shlex
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..facts import Facts
@@ -58,6 +58,10 @@ class Relay(SinkWorker):
     def send(self, record: Record, size: int) -> None:
         self._feed.add(record, size, keep=self._tracker.joined or self._tracker.named)
         self._step = max(self._step, record.step)
+
+    def send_all(self, records: Sequence[Record], size: int) -> None:
+        for record in records:
+            self.send(record, size)
 
     def wake(self) -> None:
         if self._wanted:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..background import Worker
@@ -29,8 +29,15 @@ class SinkWorker(Worker[Record]):
 
     def send(self, record: Record, size: int) -> None:
         if not self.offer(record, size):
-            self._facts.count_dropped(self.name)
-            self._guard.warn(f"the sink {self.name} cannot keep up, and is missing records. The run log has them all.")
+            self._drop(1)
+
+    def send_all(self, records: Sequence[Record], size: int) -> None:
+        if refused := self.offer_all(records, size):
+            self._drop(refused)
+
+    def _drop(self, count: int) -> None:
+        self._facts.count_dropped(self.name, count)
+        self._guard.warn(f"the sink {self.name} cannot keep up, and is missing records. The run log has them all.")
 
     def finish(self, deadline: float) -> None:
         """Ask for the end. After ``deadline``, on `time.monotonic`, nobody waits for it."""
