@@ -58,11 +58,16 @@ class Graph:
         self._output, self._first_node = output, first_node
         self._end_node = next_node_number()  # also keeps out the gradient accumulators, which take the highest number
 
+    @property
+    def node_count(self) -> int:
+        """At most: some may have been dropped."""
+        return self._end_node - self._first_node
+
     def outline(self) -> list[Any]:
         """How many nodes were made in and between the layers."""
         first = self._first_node
         spans = [(call.layer, call.first_node - first, call.end_node - first) for call in self.calls]
-        return [self._end_node - first, *spans]
+        return [self.node_count, *spans]
 
     @property
     def nodes(self) -> list[tuple[Node, LayerCall | None]]:

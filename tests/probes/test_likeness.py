@@ -94,3 +94,10 @@ def test_what_a_dropped_layer_call_has_saved_is_not_kept(clock, every):
     model = Recycles()
     watched(model, [torch.ones(2, 8)] * 6, every=every, layers=["cell"])
     assert model.alive == [1] * 6
+
+
+def test_spaced_deep_steps_do_not_go_on_describing_their_graphs(clock, monkeypatch):
+    outlines, outline = [], Graph.outline
+    monkeypatch.setattr(Graph, "outline", lambda graph: outlines.append(1) or outline(graph))
+    watched(llama(num_hidden_layers=4), [collate(text(2))] * 9, every=2)
+    assert len(outlines) == 1
