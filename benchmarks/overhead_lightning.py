@@ -1,4 +1,4 @@
-"""What Lightning's `grad_norm` recipe and `DeviceStatsMonitor` cost. A Trainer owns its loop, so it cannot take turns."""
+"""What Lightning's `grad_norm` recipe and `DeviceStatsMonitor` cost. A Trainer owns its loop, so it takes no turns."""
 
 from __future__ import annotations
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from operator import attrgetter
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -19,7 +18,6 @@ _CPU_SHORTEST_ROW = 64
 _CPU_LARGEST_PLAIN = 8192  # twice as many equal values come out 1e-5 off
 _AS_IT_IS = nullcontext()
 _PLAIN = {Tensor, torch.nn.Parameter}
-_LAYOUT = attrgetter("layout")
 
 
 def tensors_in(value: Any, depth: int = 4) -> list[torch.Tensor]:
@@ -128,8 +126,9 @@ def norm(tensor: torch.Tensor) -> torch.Tensor:
 
 def storages(tensors: Sequence[torch.Tensor]) -> set[torch.UntypedStorage]:
     """The storages behind the tensors, each once. Holding the result keeps their memory."""
-    if set(map(type, tensors)) <= _PLAIN and set(map(_LAYOUT, tensors)) <= {torch.strided}:
-        return set(map(Tensor.untyped_storage, tensors))
+    if set(map(type, tensors)) <= _PLAIN:
+        with suppress(RuntimeError):  # a sparse one has no storage of its own
+            return set(map(Tensor.untyped_storage, tensors))
     return {part.untyped_storage() for tensor in tensors for part in _dense_parts(tensor)}
 
 

@@ -15,22 +15,41 @@ from ..hooks import at_backward_end, exits
 from .engine import EngineWatch
 
 
-def _on_parameter(reference: weakref.ref[BackwardWatch], parameter: torch.Tensor) -> None:
-    if not torch.compiler.is_compiling() and (watch := reference()) is not None:
-        watch._accumulated = True
-        if not watch.running:
-            watch._at_parameter(parameter)
+class _State:
+    """What the parameters' hooks need. The garbage collector cannot see through those, so it holds nothing strongly."""
+
+    __slots__ = ("_watch", "accumulated", "running")
+
+    def __init__(self, watch: BackwardWatch) -> None:
+        self._watch = weakref.ref(watch)
+        self.running = self.accumulated = False
+
+    def on_parameter(self, parameter: torch.Tensor) -> None:
+        if self.running and self.accumulated:  # as for all but a backward's first, so no call comes before this
+            return
+        if not torch.compiler.is_compiling() and (watch := self._watch()) is not None:
+            self.accumulated = True
+            if not self.running:
+                watch._at_parameter(parameter)
 
 
 class BackwardWatch:
     def __init__(self, cycle: Cycle, engine: EngineWatch | None) -> None:
         self._cycle, self._engine = cycle, engine
-        self.running = self._accumulated = False
+        self._state = _State(self)
         self._handles: list[RemovableHandle] = []
         self._at_output = partial(cycle.enter, self._begin, True)
         self._at_parameter = partial(cycle.enter, self._begin, False)
         self._at_end = partial(cycle.enter, self._end)
         cycle.on_close.append(self.release)
+
+    @property
+    def running(self) -> bool:
+        return self._state.running
+
+    @running.setter
+    def running(self, value: bool) -> None:
+        self._state.running = value
 
     def follow(self, output: Any) -> None:
         """Backward begins when it reaches a model's output."""
@@ -42,8 +61,7 @@ class BackwardWatch:
         """Also notice a backward that does not pass through the output. This costs a call per parameter."""
         self.running = False
         if not self._handles and self._engine is None:
-            # The garbage collector cannot see through a parameter's hooks, so a strong one would leak the model.
-            hook = partial(_on_parameter, weakref.ref(self))
+            hook = self._state.on_parameter
             self._handles = [each.register_post_accumulate_grad_hook(hook) for each in parameters]
 
     def release(self) -> None:
@@ -62,7 +80,7 @@ class BackwardWatch:
         self.running = False
         self._cycle.backward_end()
         # After `autograd.grad`, what the parameters hold is not this backward's gradient.
-        stale = bool(self._handles) and self._cycle.site.layout.whole and not self._accumulated
-        self._accumulated = False
+        stale = bool(self._handles) and self._cycle.site.layout.whole and not self._state.accumulated
+        self._state.accumulated = False
         if self._engine is None and not stale:
             self._cycle.gradients_ready()

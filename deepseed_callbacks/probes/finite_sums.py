@@ -25,7 +25,8 @@ def total(output: Any) -> torch.Tensor | None:
         and not (output.is_nested or _len_torch_dispatch_stack() or is_functorch_wrapped_tensor(output))
         and output.layout is torch.strided
     ):
-        return output.detach().sum()  # the usual case, which every layer pays for on every step
+        # The usual case, which every layer pays for on every step.
+        return (output.detach() if output.requires_grad else output).sum()
     with unobserved():
         values = main_output(output)
         if values is None or values.element_size() == 1:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..reading import Reading
 from ..step import Amount, Step, number
 from .base import Probe, Site
-from .squares import Squares, alike, stamp
+from .squares import Squares, stamp
 
 
 class Gradients(Probe):
@@ -27,7 +27,7 @@ class Gradients(Probe):
         self._latest = {}
         for index in range(len(layout.optimizers)):
             gradients = layout.gradients(index)
-            squares = Squares(alike(gradients))
+            squares = Squares.of(gradients)
             self._latest[index] = (squares, divisor)
             if layout.whole:  # shards are fresh views, whose stamps tell nothing
                 step.notes[Gradients, index] = (stamp(gradients), squares)

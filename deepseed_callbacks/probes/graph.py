@@ -7,7 +7,7 @@ through in-place operations, views, and any kind of output, where hooks on modul
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
@@ -21,9 +21,7 @@ from ..tensors import tensors_in
 
 Node = Any  # torch.autograd.graph.Node, with its private members
 
-
-def next_node_number() -> int:
-    return int(torch.autograd._get_sequence_nr())
+next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
 
 
 def in_backward() -> bool:

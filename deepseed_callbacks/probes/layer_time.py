@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from functools import partial
 from typing import Any
 
 from ..devices import Mark
 from ..hooks import Wraps
 from ..reading import Reading
-from ..step import Span, Step
+from ..step import Step
 from .base import Probe, Site
 from .graph import Graph, LayerCall, Routes
 
@@ -35,13 +34,10 @@ class LayerTime(Probe):
         self._reset()
 
     def _reset(self) -> None:
-        self._spans: dict[str, dict[str, list[Span]]] = {key: defaultdict(list) for key in self.keys}
+        self._spans: dict[str, list[tuple[LayerCall, Mark, Mark]]] = {key: [] for key in self.keys}
         self._running: dict[LayerCall, Mark] = {}  # forwards and replays
         self._backward: dict[LayerCall, Mark] = {}  # entered by autograd and not yet left
         self._unfinished: set[str] = set()
-
-    def _close_span(self, step: Step, key: str, call: LayerCall, start: Mark) -> None:
-        self._spans[key][call.layer.name].append(Span(call.device, start, step.mark(call.device)))
 
     def layer_begin(self, step: Step, call: LayerCall) -> None:
         if call.replay:  # a replay is its own layer's time, even when another layer's node asked for it
@@ -49,14 +45,15 @@ class LayerTime(Probe):
         self._running[call] = step.mark(call.device)
 
     def layer_end(self, step: Step, call: LayerCall, output: Any) -> None:
-        self._close_span(step, "backward_ms" if call.replay else "forward_ms", call, self._running.pop(call))
+        span = (call, self._running.pop(call), step.mark(call.device))
+        self._spans["backward_ms" if call.replay else "forward_ms"].append(span)
         if call.replay:
             self._resume(step)
 
     def _suspend(self, step: Step) -> None:
         if not self._running:
             for waiting, start in self._backward.items():
-                self._close_span(step, "backward_ms", waiting, start)
+                self._spans["backward_ms"].append((waiting, start, step.mark(waiting.device)))
 
     def _resume(self, step: Step) -> None:
         if not self._running:
@@ -87,7 +84,7 @@ class LayerTime(Probe):
 
     def _leave(self, step: Step, call: LayerCall, *gradients: Any) -> None:
         if call in self._backward:
-            self._close_span(step, "backward_ms", call, self._backward.pop(call))
+            self._spans["backward_ms"].append((call, self._backward.pop(call), step.mark(call.device)))
 
     def backward_end(self, step: Step) -> None:
         # A backward that needed only part of a layer never reaches its last node.
@@ -96,14 +93,16 @@ class LayerTime(Probe):
 
     def step_end(self, step: Step) -> None:
         self.backward_end(step)
-        spans = self._spans
-        for name in self._unfinished:
-            spans["backward_ms"].pop(name, None)
+        spans, unfinished = self._spans, self._unfinished
         self._reset()
 
         def finish(reading: Reading) -> None:
-            for key, by_layer in spans.items():
-                reading.layers[key] = {name: sum(span.ms for span in parts) for name, parts in by_layer.items()}
+            for key, parts in spans.items():
+                times = reading.layers[key] = {}
+                for call, start, end in parts:
+                    times[call.layer.name] = times.get(call.layer.name, 0.0) + call.device.elapsed_ms(start, end)
+            for name in unfinished:
+                reading.layers["backward_ms"].pop(name, None)
 
         if self.site.device.times_phases:
             self.later(step, finish)

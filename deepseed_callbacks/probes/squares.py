@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 
-from ..sharding.layout import Shard
+from ..sharding.shards import Shard, Shards
 from ..step import Slot, Step
 from ..tensors import norms, real_values
 
 _KIND = attrgetter("device", "dtype", "layout")
+_VERSION = attrgetter("_version")
 
 
-def alike(shards: Sequence[Shard]) -> list[Sequence[Shard]]:
+def alike(shards: Shards) -> list[Shards]:
     """The shards as dense real tensors, in groups of one device and dtype."""
-    tensors = [shard.tensor for shard in shards]
-    if len(kinds := set(map(_KIND, tensors))) == 1 and all(map(torch.Tensor.numel, tensors)):
+    if len(kinds := set(map(_KIND, shards.tensors))) == 1 and all(map(torch.Tensor.numel, shards.tensors)):
         _, dtype, layout = kinds.pop()
         if layout is torch.strided and not dtype.is_complex:
             return [shards]
@@ -27,26 +27,35 @@ def alike(shards: Sequence[Shard]) -> list[Sequence[Shard]]:
         tensor = real_values(shard.tensor)
         if tensor.numel():
             groups.setdefault((tensor.device, tensor.dtype), []).append(shard._replace(tensor=tensor))
-    return list(groups.values())
+    return list(map(Shards.of, groups.values()))
 
 
-def stamp(shards: Sequence[Shard]) -> list[tuple[int, int]]:
+def stamp(shards: Shards) -> list[int]:
     """Changes when one of the tensors is replaced, or changed in place."""
-    return [(id(shard.tensor), shard.tensor._version) for shard in shards]
+    return [*map(id, shards.tensors), *map(_VERSION, shards.tensors)]
 
 
 class Squares:
-    """Takes the norms at once, and holds none of the tensors."""
+    """Holds the norms of tensors, and none of the tensors."""
 
-    def __init__(self, groups: Sequence[Sequence[Shard]]) -> None:
-        """``groups`` are as `alike` gives them."""
+    def __init__(self) -> None:
         self._owners: list[tuple[Sequence[str], Sequence[str], Sequence[float]]] = []
         self._norms: list[torch.Tensor] = []
         self._slots: list[Slot] = []
-        for group in groups:
-            layers, tensors, shares, names = zip(*group, strict=True)
-            self._owners.append((layers, names, shares))
-            self._norms.append(norms(tensors))
+
+    @classmethod
+    def of(cls, shards: Shards) -> Squares:
+        """Take their norms now."""
+        squares = cls()
+        for group in alike(shards):
+            squares.take(norms(group.tensors), group.layers, group.shares, group.names)
+        return squares
+
+    def take(
+        self, sizes: torch.Tensor, layers: Sequence[str], shares: Sequence[float], names: Sequence[str] = ()
+    ) -> None:
+        self._owners.append((layers, names, shares))
+        self._norms.append(sizes)
 
     def __bool__(self) -> bool:
         return bool(self._owners)

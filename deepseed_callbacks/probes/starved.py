@@ -13,7 +13,7 @@ from ..step import Step
 from .base import Probe, Site
 from .gradients import Gradients
 from .graph import LayerCall
-from .squares import Squares, alike, stamp
+from .squares import Squares, stamp
 
 _EXPERTS = re.compile(r".*?experts?(?![a-z])", re.IGNORECASE)
 _MOST_NAMES = 4  # for each layer, in a signal
@@ -69,14 +69,15 @@ class Starved(Probe):
         gradients = layout.gradients(optimizer)
         if not gradients and type(layout) is not Layout:
             return  # an engine may keep them where they cannot be read
+        weights = layout.weights(optimizer)
         layers = {
             name: layer
-            for layer, tensor, _, name in layout.weights(optimizer)
+            for layer, tensor, name in zip(weights.layers, weights.tensors, weights.names, strict=True)
             if name and tensor.numel() and (step.deep or name in self._suspects)
         }
         then, squares = step.notes.get((Gradients, optimizer), (None, None))
         if then is None or then != stamp(gradients):  # they have been clipped, or cleared, since backward
-            squares = Squares(alike([shard for shard in gradients if shard.name in layers]))
+            squares = Squares.of(gradients.where([name in layers for name in gradients.names]))
         step.notes[Starved][optimizer] = _Look(layers, squares)
 
     def step_end(self, step: Step) -> None:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from ..wrappers import bare, is_a
-from .layout import Layout, Shard, modules_that_are
+from .layout import Layout, modules_that_are
+from .shards import Shard, Shards
 from .theory import theory
 
 _TENSOR_PARALLEL = ("tp", "tensor_parallel")
@@ -67,9 +68,9 @@ class FsdpLayout(Layout):
         meshes = (each.device_mesh for each in self.parameters() if is_a(each, "DTensor"))  # type: ignore[attr-defined]
         return next((_indexed(torch.device(mesh.device_type)) for mesh in meshes), super().device())
 
-    def shards(self, parameters: Sequence[torch.Tensor], tensors: Sequence[Any]) -> list[Shard]:
+    def shards(self, parameters: Sequence[torch.Tensor], tensors: Sequence[Any]) -> Shards:
         pairs = zip(parameters, tensors, strict=True)
-        return [shard for parameter, tensor in pairs if tensor is not None for shard in self._split(parameter, tensor)]
+        return Shards.of(shard for each, tensor in pairs if tensor is not None for shard in self._split(each, tensor))
 
     def _split(self, parameter: torch.Tensor, tensor: Any) -> Iterator[Shard]:
         if id(parameter) in self._names:
@@ -110,7 +111,7 @@ class FsdpLayout(Layout):
             return None
         parameters = self.parameters()
         on_host = self.device().type != "cpu" and any(each.is_cpu for each in parameters)
-        ranks = max((round(shard.share * self.world_size) for shard in self.shards(parameters, parameters)), default=1)
+        ranks = round(max(self.shards(parameters, parameters).shares, default=1 / self.world_size) * self.world_size)
         stage = 3 if ranks > 1 else 0
         width = max(parameters, key=torch.Tensor.numel).element_size()
         return {

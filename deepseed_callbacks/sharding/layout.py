@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,15 +14,7 @@ from ..layers import LayerMap
 from ..tensors import tensors_in
 from ..wrappers import chain, is_a, parameters_of
 from .scaler import Scaler
-
-
-class Shard(NamedTuple):
-    """This rank's part of a parameter, or of its gradient."""
-
-    layer: str
-    tensor: torch.Tensor
-    share: float = 1.0  # what its sum of squares is multiplied by, to count for the whole
-    name: str = ""  # the parameter's, in the bare model
+from .shards import Shard, Shards
 
 
 def modules_that_are(model: nn.Module, *class_names: str) -> list[Any]:
@@ -33,6 +24,16 @@ def modules_that_are(model: nn.Module, *class_names: str) -> list[Any]:
 def _built(parameters: list[Any]) -> list[torch.Tensor]:
     """Without those of lazy modules that have yet to run."""
     return parameters if set(map(type, parameters)) <= {nn.Parameter} else [p for p in parameters if not is_lazy(p)]
+
+
+def _state_of(optimizer: Any) -> list[torch.Tensor]:
+    """The tensors in its state, which is usually one flat dict of them for each parameter."""
+    state = optimizer.state
+    if isinstance(state, dict) and set(map(type, state.values())) <= {dict}:
+        values = [value for each in state.values() for value in each.values()]
+        if set(map(type, values)) <= {torch.Tensor}:
+            return values
+    return tensors_in(state)
 
 
 class Layout:
@@ -108,17 +109,17 @@ class Layout:
     def shard(self, parameter: torch.Tensor, tensor: torch.Tensor, share: float = 1.0) -> Shard:
         return Shard(self.layers.owner(parameter), tensor, share, self.layers.name_of(parameter))
 
-    def shards(self, parameters: Sequence[torch.Tensor], tensors: Sequence[Any]) -> list[Shard]:
+    def shards(self, parameters: Sequence[torch.Tensor], tensors: Sequence[Any]) -> Shards:
         """The local shards in ``tensors``, which are the parameters or their gradients, or None for no gradient."""
         layers, names = self.layers.labels(parameters)
-        rows = zip(layers, tensors, repeat(1.0), names, strict=False)
-        return [tuple.__new__(Shard, row) for row in rows if row[1] is not None]  # a third of the cost of Shard(...)
+        shards = Shards(tuple(layers), tensors, (1.0,) * len(tensors), tuple(names))
+        return shards.where([tensor is not None for tensor in tensors])
 
-    def weights(self, optimizer: int) -> list[Shard]:
+    def weights(self, optimizer: int) -> Shards:
         parameters = [] if self.limit else self.trainable(optimizer)
         return self.shards(parameters, parameters)
 
-    def gradients(self, optimizer: int) -> list[Shard]:
+    def gradients(self, optimizer: int) -> Shards:
         parameters = [] if self.limit else self.trainable(optimizer)
         return self.shards(parameters, [parameter.grad for parameter in parameters])
 
@@ -149,10 +150,10 @@ class Layout:
         for parameter in parameters:
             if type(parameter) is not nn.Parameter and (quantized := getattr(parameter, "quant_state", None)):
                 yield "parameters", tensors_in(vars(quantized))  # bitsandbytes keeps its scales beside the weight
-        yield "gradients", tensors_in([parameter.grad for parameter in parameters])
+        yield "gradients", [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
         for optimizer in self.optimizers:
             local = optimizer.optim if is_a(optimizer, "ZeroRedundancyOptimizer") else optimizer
-            yield "optimizer", tensors_in(local.state)
+            yield "optimizer", _state_of(local)
 
     def bucket_bytes(self) -> int | None:
         """The most that buffers for reducing gradients have held since this was last asked."""

@@ -11,7 +11,8 @@ import torch
 from ..hooks import Wraps
 from ..tensors import size_of, storages, tensors_in
 from ..wrappers import is_a
-from .layout import Layout, Shard
+from .layout import Layout
+from .shards import Shards
 from .theory import theory
 from .zero_partitions import BY_CLASS, Pairs, Partitions
 
@@ -51,19 +52,19 @@ class ZeroLayout(Layout):
         device = torch.device(self.engine.device)
         return torch.device("cpu") if device.type == "cpu" else device
 
-    def _shards(self, pairs: Callable[[], Pairs]) -> list[Shard]:
+    def _shards(self, pairs: Callable[[], Pairs]) -> Shards:
         if self.limit:
-            return []
+            return Shards()
         share = 1.0 if self.whole else self._partitions.ranks / self.world_size
-        return [self.shard(parameter, part, share) for parameter, part in pairs()]
+        return Shards.of(self.shard(parameter, part, share) for parameter, part in pairs())
 
     def trainable(self, optimizer: int) -> list[torch.Tensor]:
         return [parameter for parameter in self.engine.parameters() if parameter.requires_grad]
 
-    def weights(self, optimizer: int) -> list[Shard]:
+    def weights(self, optimizer: int) -> Shards:
         return self._shards(self._partitions.weights)
 
-    def gradients(self, optimizer: int) -> list[Shard]:
+    def gradients(self, optimizer: int) -> Shards:
         return self._shards(self._partitions.gradients)
 
     def _scales_loss(self) -> bool:

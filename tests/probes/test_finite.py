@@ -254,3 +254,25 @@ def test_ordinary_steps_read_nothing_on_the_host(use_machine):
     with FakeTensorMode():
         run = watched(mlp(), [torch.ones(2, 8)] * 3, every=50)
     assert len(run.scalars) == 3 and "non_finite" not in run.meta["unavailable"]
+
+
+def test_logits_masked_with_the_least_float_do_not_take_the_blame_later(clock):
+    model = mlp()
+    batches, now = at_step(6, 6)
+    least = torch.finfo(torch.float32).min  # finite, but two of them have no finite sum
+    model[0].register_forward_hook(lambda _, args, output: output.masked_fill(torch.arange(16) < 3, least))
+    model[3].register_forward_hook(lambda _, args, output: output * math.nan if now() else None)
+    assert found(watched(model, batches)) == [("non_finite", 6, "3")]
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_layer_that_spoils_its_input_behind_autograds_back_takes_the_blame(step):
+    batches, now = at_step(step, step)
+
+    class Kernel(nn.Linear):
+        def forward(self, x):
+            x.data.mul_(math.nan if now() else 1)
+            return x
+
+    model = nn.Sequential(nn.Linear(8, 8), Kernel(1, 1), nn.Linear(8, 1))
+    assert found(watched(model, batches)) == [("non_finite", step, "1")]

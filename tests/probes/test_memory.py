@@ -89,3 +89,11 @@ def test_fp16_activation_statistics_do_not_overflow():
     nn.init.constant_(model[0].weight, 30_000)
     run = watched(model, [torch.ones(4, 1).half()], lambda model, x: model(x).float().mean())
     assert row(run, "activation_rms", 1)["0"] == pytest.approx(30_000)
+
+
+def test_sparse_gradients_and_nested_optimizer_state_are_counted():
+    model = nn.Sequential(nn.Embedding(10, 4, sparse=True))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    optimizer.state[model[0].weight] = {"count": 3, "factors": [torch.ones(5), torch.ones(6)]}
+    scalars = watched(model, [torch.tensor([1, 2, 3])], optimizer=optimizer).scalars
+    assert scalars.loc[1, STATE].tolist() == [4 * 40, 3 * (8 + 4 * 4), 4 * 11]
