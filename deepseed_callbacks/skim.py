@@ -95,7 +95,8 @@ class Skim:
         if self._scaled and (scale := self._site.layout.loss_scale()) is not None:
             cycle.step.report("train/loss_scale", scale)
         if self._counts:
-            self._site.batch = batch = cycle.batches.read(args, kwargs)
+            batch = None if self._weighs else cycle.batches.plain_text(args, kwargs)
+            self._site.batch = batch = batch or cycle.batches.read(args, kwargs)
             self._throughput.forward_begin(cycle.step, batch)
             if batch.positions > cycle.settings.positions:
                 cycle.settings.forward(first_step=False)
@@ -109,16 +110,16 @@ class Skim:
             self._cycle.timeline.phase = UNSPLIT
         if self._weighs:
             self._loss.forward_end(self._cycle.step, output)
+        self._site.batch = None
         if self._watch is not None:
             self._watch.forward_end(output)
-        self._site.batch = None
 
     def micro_end(self, outcome: Outcome) -> None:
         if self._site.guard.attempt("following a light step", self._take, self._cycle.step, outcome):
             self._sound, self._last = False, 0  # on ordinary steps, the probe at fault can be turned off alone
 
     def _take(self, step: Step, outcome: Outcome) -> None:
-        if self.follows_forward and self._site.batch is not None:  # the forward's end was missed
+        if self._site.batch is not None:  # the forward's end was missed
             self.forward_end(None)
         if self._counts:
             self._throughput.micro_end(step, outcome)
@@ -130,12 +131,12 @@ class Skim:
 
     def only_micro_batch(self, loss: Any) -> None:
         """`micro_end` and `step_end` at once, for the commonest step: one micro-batch, which counts for itself."""
-        if self._weighs or not self._at_hand or (value := _finite_number(loss)) is None:
+        if self._weighs or not self._at_hand or self._site.batch is not None or (value := _finite_number(loss)) is None:
             self._cycle.micro_end(Outcome(loss), last=True)
             self.step_end()
             return
         if self._counts:
-            self._take(self._cycle.step, _NOTHING)
+            self._throughput.micro_end(self._cycle.step, _NOTHING)
         self.step_end(value)
 
     def tick(self, loss: Any) -> bool:
@@ -168,8 +169,12 @@ class Skim:
         try:
             counts = self._throughput.take() if self._counts else ()
             finding = _UNWATCHED if self._watch is None else self._watch.step_end(step)
-            if marks and only_loss is not None and not (self._scaled or step.reported or step.awaits_device):
-                light = tuple.__new__(LightStep, (done, time.time(), now, marks, only_loss, counts, None, None))
+            plain = marks and self._at_hand and not (self._scaled or self._unweighed or step.awaits_device)
+            if plain and self._parts and math.isfinite(total := sum(number(share) for share, _ in self._parts)):
+                only_loss, self._parts = total, []
+            if plain and only_loss is not None:
+                reported = step.take_reported() if step.reported else None
+                light = tuple.__new__(LightStep, (done, time.time(), now, marks, only_loss, counts, reported, None))
                 cycle.delivery.submit_light(light)
             else:
                 self._record(step, LightStep(done, time.time(), now, marks, [], counts, None, None), only_loss, finding)

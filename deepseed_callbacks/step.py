@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from .guard import Guard
 from .reading import Reading
 
 FEW_VALUES = 512  # up to this many are added up in Python sooner than torch can begin, with its code out of the cache
+_ZEROS = methodcaller("count", 0)
 
 
 class Slot:
@@ -101,7 +103,7 @@ class Step:
     def keep_count(self, mask: torch.Tensor) -> Amount:
         """How many of a matrix's elements are not zero."""
         if mask.numel() <= FEW_VALUES and self.is_at_hand(mask):
-            return sum(len(row) - row.count(0) for row in mask.tolist())
+            return mask.numel() - sum(map(_ZEROS, mask.tolist()))
         return self.keep_number(mask.count_nonzero())
 
     def report(self, key: str, value: Any) -> None:

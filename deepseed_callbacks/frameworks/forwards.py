@@ -90,6 +90,7 @@ class ForwardWatch:
             cycle.run(cycle.skim.forward_end, output)
         else:
             cycle.timeline.phase = cycle.pulse.phase = UNSPLIT
+            cycle.site.batch = None
 
     def _before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         cycle = self._cycle

@@ -83,13 +83,13 @@ class OutputHooks:
             for part in module.modules()
         }
         self._lasting: list[_OutputHook] = []
-        self._passing: list[tuple[_OutputHook, nn.Module]] = []
+        self.passing: list[tuple[_OutputHook, nn.Module]] = []
         for layer in layers.layers:
             if layer.module is None or layer.compiled or isinstance(layer.module, torch.jit.ScriptModule):
                 continue
             hook = _OutputHook(layer.name, layer.module, see, shelf, site)
             if layer.module in fused:
-                self._passing.append((hook, fused[layer.module]))
+                self.passing.append((hook, fused[layer.module]))
             else:
                 self._lasting.append(hook)
         for hook in self._lasting:
@@ -100,12 +100,12 @@ class OutputHooks:
         if sum(map(len, self._tables)) > len(self._tables):
             for hook in self._lasting:
                 hook.go_last()
-        for hook, encoder in self._passing:
+        for hook, encoder in self.passing:
             if encoder.training:
                 hook.attach()
 
     def forward_end(self) -> None:
-        for hook, _ in self._passing:
+        for hook, _ in self.passing:
             if hook.fired:
                 hook.detach()
 
@@ -118,7 +118,7 @@ class OutputHooks:
             hook.resume()
 
     def close(self) -> None:
-        for hook in (*self._lasting, *(hook for hook, _ in self._passing)):
+        for hook in (*self._lasting, *(hook for hook, _ in self.passing)):
             hook.detach()
 
 

@@ -34,12 +34,13 @@ class LightWatch:
         if self._site.device.at_hand:
             if self._shelf.entries:  # the end of the last forward was not seen
                 self._shelf.clear()
-            self._shelf.open()
+            self._shelf.open(briefly=True)
 
     def forward_end(self, output: Any) -> None:
         shelf = self._shelf
         shelf.shut()
-        self._hooks.forward_end()
+        if self._hooks.passing:
+            self._hooks.forward_end()
         if not shelf.entries:
             return
         finite = _is_finite(output)
@@ -87,8 +88,8 @@ class LightWatch:
 def _is_finite(output: Any) -> bool | None:
     """Whether a model's own loss is, or else all that it gives for one. None where that cannot be read."""
     loss = output.get("loss") if isinstance(output, dict) else output
-    if type(loss) is torch.Tensor and not loss.dim() and loss.is_cpu and loss.is_floating_point():
-        return math.isfinite(loss.tolist())  # type: ignore[arg-type]
+    if type(loss) is torch.Tensor and not loss.ndim and loss.is_cpu:
+        return math.isfinite(loss.item())
     sums = [total(each) for each in tensors_in(output) if each.is_floating_point()]
     if not sums or not all(each is not None and each.is_cpu for each in sums):
         return None

@@ -15,6 +15,7 @@ from ..tensors import first_tensor, version_of
 
 _ROOM = 16 << 20  # bytes, for one forward; outputs beyond it are summed at once
 _LEAST = 1024  # bytes, what the smallest counts for
+_NONE: frozenset[str] = frozenset()
 
 
 class Shelf:
@@ -24,22 +25,24 @@ class Shelf:
         self.takes: frozenset[str] = frozenset()  # the layers whose outputs need no sum now
         self.entries: list[tuple[str, Tensor, int]] = []  # layer, output, and its version
         self._lasting: frozenset[str] = frozenset()
-        self._room = _ROOM
+        self._room, self._detaches = _ROOM, True
 
-    def open(self) -> None:
-        self.takes = self._lasting
+    def open(self, briefly: bool = False) -> None:
+        """``briefly`` is until the forward ends, and so long an output's graph lives anyway."""
+        self.takes, self._detaches = self._lasting, not briefly
 
     def shut(self) -> None:
-        self.takes = frozenset()
+        self.takes, self._detaches = _NONE, True
 
     def put(self, layer: str, output: Any) -> bool:
-        """Whether it was taken, without its graph. This runs unguarded, so it raises nothing."""
+        """Whether it was taken. This runs unguarded, so it raises nothing."""
         if type(output) is tuple and output:
             output = output[0]
         if type(output) is not Tensor:
             return False
         try:
-            entry, room = (layer, output.detach(), output._version), self._room - output.nbytes - _LEAST
+            entry = (layer, output.detach() if self._detaches else output, output._version)
+            room = self._room - output.nbytes - _LEAST
         except RuntimeError:  # sparse, nested, or made in inference mode
             return False
         if room < 0:
