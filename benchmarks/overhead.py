@@ -91,7 +91,7 @@ def _size_for(step_s: float, make_job, sizes) -> int:
     """The size at which a step takes nearest ``step_s`` on this machine."""
 
     def time_of(size: int) -> float:
-        return median(timeit.repeat(make_job(size).step, number=1, repeat=max(round(0.5 / step_s), 9)))
+        return median(timeit.repeat(make_job(size).step, number=1, repeat=round(2 / step_s))[10:])
 
     return min(sizes, key=lambda size: abs(time_of(size) - step_s))
 

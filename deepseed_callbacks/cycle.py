@@ -16,6 +16,7 @@ from . import lifetime
 from .delivery import Delivery
 from .describe import Host, describe, describe_hardware, describe_model
 from .devices import Machine, Mark
+from .dispatch import DispatchMeter
 from .governor import Governor
 from .guard import Guard
 from .hooks import Wraps, compiler_listens, eagerly
@@ -63,6 +64,7 @@ class Cycle:
         self.tracer = Tracer(self.site, self._roster.emit, self.enter)
         self._clock = machine.clock
         self._busy = False
+        self._dispatch = DispatchMeter(machine.clock)
         self.gap = DATA  # the phase that follows a step
         self._updating: int | None = None
         self._attached = False
@@ -110,7 +112,7 @@ class Cycle:
         finally:
             self._busy = False
             pulse.at, pulse.phase = self._clock(), self.timeline.phase
-            self.site.cost_s += pulse.at - started
+            self.site.cost_s += pulse.at - started + self.site.dispatch_s
 
     def _unless_capturing(self, event: Callable[..., object], args: tuple[Any, ...]) -> None:
         if not self.site.device.capturing():
@@ -261,6 +263,7 @@ class Cycle:
         self.done, boundary = step.number, None
         try:
             timeline.enter(OTHER)
+            self.site.dispatch_s = self._dispatch.measure()
             timeline.whole &= self.forward_seen or not timeline.was_idle  # or training was taken for evaluation
             self._roster.emit("step_end", step)
             if step.deep:

@@ -9,7 +9,6 @@ from typing import Literal
 
 _LEAST_SHARE = 0.25  # of the budget, for the costlier kinds of step, however much the commonest uses
 _HEADROOM = 0.8  # part of our cost cannot be timed, such as the caches that we disturb
-_DISPATCH = 1.5  # times its timed cost, for a light step: much of it is torch calling our hooks
 _EXTRA_SHARE = 0.25  # of the budget, for work that a probe would like to do on every step
 
 # A run's first steps are where most goes wrong, and they are too few to cost much.
@@ -120,6 +119,6 @@ class Governor:
         watched = _typical(self._light_cost_s[True]) + background
         self.watches = self._steps < _ALWAYS_WATCHED or watched <= _WATCHED_BUDGETS * allowed
         light = _typical(self._light_cost_s[self.watches])
-        each = max(allowed - background - _DISPATCH * light, least / 2) / 2
+        each = max(allowed - background - light, least / 2) / 2
         self._interval = _interval(deep - light, each)
         self._spacing = min(_interval(plain - light, each), self._interval)

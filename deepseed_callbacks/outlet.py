@@ -106,6 +106,6 @@ class Outlet(Worker[Any]):
         if not self.join(self._deadline):
             self._guard.warn(f"closing timed out, and {self.unfinished} records were not written.", DISK_TOPIC)
 
-    def _drop(self) -> None:
-        self._facts.count_dropped("run log")
+    def _drop(self, count: int = 1) -> None:
+        self._facts.count_dropped("run log", count)
         self._guard.warn("the run log cannot be written as fast as steps end, so records are dropped.", DISK_TOPIC)

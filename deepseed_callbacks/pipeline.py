@@ -155,11 +155,12 @@ class Pipeline(Outlet):
         signals = {} if terse else {place: {0: step.signals} for place, step in enumerate(steps) if step.signals}
         self._attempt("the alert rules", self._examiner.examine_all, records, signals)
         self._published = True
-        for record in records:
-            if record.alerts:
-                self._announce(record.alerts)
-            if not self._log.write(record):
-                self._drop()
+        if terse and not any(record.alerts for record in records):
+            if not self._log.write_all(records):
+                self._drop(len(records))
+        else:
+            for record in records:
+                self._keep(record)
         for sink in self._sinks:
             sink.send_all(records, LIGHT_SIZE)
 
@@ -171,18 +172,17 @@ class Pipeline(Outlet):
             return
         self._published = True
         self._urgent |= record.step == self._meta["first_step"]
-        if not self._log.write(record):
-            self._drop()
-        if record.alerts:
-            self._announce(record.alerts)
+        self._keep(record)
         for sink in self._sinks:
             sink.send(record, size)
 
-    def _announce(self, alerts: Sequence[Alert]) -> None:
-        self._urgent = True
-        if self._responder.acts:
-            self._gatherer.share(alerts)
-        for alert in alerts:
+    def _keep(self, record: Record) -> None:
+        if not self._log.write(record):
+            self._drop()
+        if record.alerts and self._responder.acts:
+            self._gatherer.share(record.alerts)
+        for alert in record.alerts:
+            self._urgent = True
             self._offer_alert(alert, announce=not self._has_console)
 
     def _store(self) -> None:

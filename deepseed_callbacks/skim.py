@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from math import inf
 from typing import TYPE_CHECKING, Any, cast
 
 from torch import Tensor
@@ -46,6 +47,7 @@ class Skim:
             self._finite = cast(Finite, probes[Finite])
         self._watch: LightWatch | None = None
         self._clock = self._site.machine.clock
+        self._outlet = cycle.delivery.outlet
         self._parts: Parts = []
         self._unweighed = self._explained = False
         self.follows_forward = False  # whether the end of a forward is of any use
@@ -73,6 +75,7 @@ class Skim:
         self.follows_forward = self._watch is not None or self._weighs
         self._counts = self.follows_forward or self._throughput.has_tokens
         self._scaled = site.layout.scaler is not None
+        self._hooks_s = 2 * site.dispatch_s  # for the two that do too little to time it
         self._at_hand = site.device.at_hand
         self.terse = not (self._counts or self._scaled)
         for hook in self.spare_hooks if self.terse else ():
@@ -80,7 +83,7 @@ class Skim:
         if not self._explained:
             self._explained = True
             site.facts.explain(SAMPLED_KEYS, _SAMPLED)
-            self._cycle.delivery.outlet.relax()
+            self._outlet.relax()
         return True
 
     def forward_begin(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -141,8 +144,8 @@ class Skim:
 
     def tick(self, loss: Any) -> bool:
         """`only_micro_batch` for a terse step with nothing unusual in it, or else False. It needs no guard."""
-        cycle, now = self._cycle, self._clock()
-        step, pulse, outlet = cycle.step, cycle.pulse, cycle.delivery.outlet
+        now, cycle, outlet = self._clock(), self._cycle, self._outlet
+        step, pulse = cycle.step, cycle.pulse
         if step.number >= self._last or now >= self._ends_at or step.reported or outlet.alarming or not self._at_hand:
             return False
         if (value := _finite_number(loss)) is None or not outlet.offer((step.number, time.time(), now, value)):
@@ -153,7 +156,7 @@ class Skim:
         cycle.under_way = cycle.forward_seen = False
         step.number += 1
         pulse.at = self._clock()
-        self._site.cost_s += pulse.at - now
+        self._site.cost_s += pulse.at - now + self._hooks_s
         return True
 
     def step_end(self, only_loss: float | None = None) -> None:
@@ -185,8 +188,9 @@ class Skim:
             elif step.finishers and (now >= self._send_at or cycle.delivery.responder.acts):
                 self._send_at = now + _SEND_EVERY_S
                 self.send()
-        if cycle.delivery.outlet.follows_steps:
-            cycle.delivery.outlet.at_step_end(done)
+        self._site.cost_s += self._hooks_s
+        if self._outlet.follows_steps:
+            self._outlet.at_step_end(done)
 
     def send(self) -> None:
         """Start bringing in the ended steps that await the device. A step under way cannot be parted from them."""
@@ -258,4 +262,4 @@ def _finite_number(loss: Any) -> float | None:
             loss = loss.item()
         except RuntimeError:  # it has several elements, or no values
             return None
-    return loss if type(loss) is float and math.isfinite(loss) else None
+    return loss if type(loss) is float and -inf < loss < inf else None

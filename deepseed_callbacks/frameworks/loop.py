@@ -55,6 +55,7 @@ class Loop(Adapter):
         if accelerator is not None:
             host = accelerate.host(accelerator, host.start_step)
         cycle = self.open(model, optimizers, host, scaler)
+        self._optimizers, self._responds = len(cycle.site.layout.optimizers), cycle.delivery.responder.acts
         self._engine = EngineWatch.of(cycle, partial(self._stepped.add, 0))
         self._backward = BackwardWatch(cycle, self._engine)
         self._forwards = ForwardWatch(cycle, self._backward)
@@ -112,7 +113,7 @@ class Loop(Adapter):
             and cycle.under_way
             and samples is tokens is updated is None
             and not self._micro_batches
-            and len(self._stepped) == len(cycle.site.layout.optimizers)
+            and len(self._stepped) == self._optimizers
         ):
             self._stepped.clear()
             if not (cycle.skim.terse and cycle.skim.tick(loss)):
@@ -120,7 +121,7 @@ class Loop(Adapter):
                 cycle.run(cycle.skim.only_micro_batch, loss)
             if not cycle.light:
                 cycle.run(self._prepare_step, cycle)
-            if cycle.delivery.responder.acts:
+            if self._responds:
                 self.respond()
         else:
             self._step(Outcome(loss, samples, tokens), updated)
@@ -131,7 +132,7 @@ class Loop(Adapter):
         cycle.enter(self._end_micro_batch, cycle, outcome, updated)
         if self._micro_batches > _MOST_MICRO_BATCHES:
             self.close()  # the step would grow without bound
-        if not cycle.under_way and cycle.delivery.responder.acts:
+        if not cycle.under_way and self._responds:
             self.respond()
 
     def _end_micro_batch(self, cycle: Cycle, outcome: Outcome, updated: bool | None) -> None:

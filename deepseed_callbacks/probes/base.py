@@ -55,6 +55,7 @@ class Site:
     probes: dict[type[Probe], Probe] = field(default_factory=dict)
     insistent: set[Probe] = field(default_factory=set)  # those that need the coming steps not to be light
     cost_s: float = 0.0  # our time on the training thread, since a step was last charged with it
+    dispatch_s: float = 0.0  # what is added to that for each hook that is called
     autocast: torch.dtype | None = None
     batch: Batch | None = None  # of the training forward under way
 

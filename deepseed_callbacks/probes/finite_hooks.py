@@ -35,13 +35,9 @@ class _OutputHook:
     def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
         if is_compiling() or module is not self._module:
             return
-        if self._layer in self._shelf.takes:
-            site = self._site
-            started = site.machine.clock()
-            if self._shelf.put(self._layer, output):
-                site.cost_s += site.machine.clock() - started
-                return
-        if not _is_tracing():
+        if self._layer in self._shelf.takes and self._shelf.put(self._layer, output):
+            self._site.cost_s += self._site.dispatch_s
+        elif not _is_tracing():
             self.fired = True
             self.trained |= is_grad_enabled()
             self._see(self._layer, output)
