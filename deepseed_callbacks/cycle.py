@@ -275,10 +275,10 @@ class Cycle:
             step.cost_s, self.site.cost_s = self.site.cost_s + so_far, -so_far
         finally:  # whatever went wrong with this step, the next starts clean
             self._begin_step(boundary)
-            self._lighten()
         self.pulse.done, self.pulse.thread_id = self.done, threading.get_ident()
         self.delivery.poll()
         self.delivery.outlet.at_step_end(self.done)
+        self._lighten()  # only now, since what the probes have just found may forbid it
         self.timeline.enter(self.gap)
         self.guard.raise_held()
 

@@ -62,7 +62,7 @@ class Delivery:
         if timeline is not None:
             step.finishers.append((None, partial(self._account, step, timeline)))
         if not self._outbox.post(step):
-            self._site.facts.count_dropped("device")
+            self._site.facts.count_dropped("device", step.carries or 1)
 
     def submit_light(self, light: LightStep) -> None:
         """Take one whose slots and marks have been read."""

@@ -68,7 +68,7 @@ class Governor:
 
     def light_steps(self, index: int) -> int:
         """How many light steps may follow ``index`` steps, if the next is not deep."""
-        if index < _BEFORE_LIGHT or 0 < self._slower < _RECENT:
+        if index < _BEFORE_LIGHT or self._slower:
             return 0
         return -index % min(self._spacing, 1 << index.bit_length() - 1)
 

@@ -232,6 +232,7 @@ class Skim:
         finish = partial(self._finish, light, flags, unweighed, finding)
         if step.awaits_device:
             step.finishers.append((None, finish))
+            step.carries += 1
         else:
             finish(None)
 

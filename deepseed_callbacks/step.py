@@ -52,6 +52,7 @@ class Step:
         self.number = step_number
         self.deep = deep
         self.ended = False
+        self.carries = 0  # light steps that travel with it
         self.last_micro_batch = False  # whether the micro-batch that is ending is known to be the step's last
         self.scale_unknown = False  # a loss scaler was found only after the gradients had been read
         self.reading = Reading(step_number)

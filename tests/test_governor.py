@@ -52,3 +52,45 @@ def test_steps_that_turn_slower_get_a_few_deep_steps_at_once():
 def test_such_looks_stay_a_small_part_of_the_cost_however_often_the_pace_changes():
     steady = _deep_steps(lambda step: 0.05, 50_000)
     assert len(steady) < len(_deep_steps(lambda step: 0.1 if step % 40 < 8 else 0.05, 50_000)) < 1.16 * len(steady)
+
+
+def _kinds(step_s, steps, watched_s=0.0002, unwatched_s=0.00005, every="auto"):
+    """Each step's kind, where a deep one costs 15 ms and an ordinary one 1 ms. ``step_s`` is a function of the step."""
+    governor, kinds = Governor(every, 0.01, may_lighten=True), []
+    while (index := len(kinds)) < steps:
+        deep = governor.is_deep(index)
+        if not deep and (count := governor.light_steps(index)):
+            watches = governor.watches
+            kinds += ["watched" if watches else "unwatched"] * count
+            cost_s = count * (watched_s if watches else unwatched_s)
+            governor.observe_light(count, cost_s, sum(map(step_s, range(index, index + count))), watches)
+        else:
+            kinds.append("deep" if deep else "ordinary")
+            governor.observe(deep, 0.015 if deep else 0.001, step_s(index), 0.0)
+    return governor, kinds
+
+
+@pytest.mark.parametrize(("step_s", "commonest"), [(0.4, "ordinary"), (0.05, "watched"), (0.008, "unwatched")])
+def test_the_budget_is_held_with_the_fullest_steps_that_it_allows(step_s, commonest):
+    governor, kinds = _kinds(lambda _: step_s, 200_000)
+    assert max(set(kinds), key=kinds[-1000:].count) == commonest
+    assert governor.overhead < 0.01 and "deep" in kinds[-8192:] and "ordinary" in kinds[-1024:]
+
+
+def test_the_first_steps_are_never_light_and_the_watch_outlasts_them():
+    kinds = _kinds(lambda _: 0.001, 5000)[1]
+    assert kinds.index("watched") == 65 and kinds.index("unwatched") > 1024
+    assert [step for step, kind in enumerate(kinds, 1) if kind == "deep"][5:11] == [17, 33, 65, 129, 257, 513]
+
+
+def test_the_watch_is_kept_up_to_twice_the_budget():
+    assert "unwatched" not in _kinds(lambda _: 0.015, 5000)[1]
+
+
+def test_a_fixed_interval_takes_no_light_step():
+    assert set(_kinds(lambda _: 0.001, 2000, every=1000)[1]) == {"deep", "ordinary"}
+
+
+def test_steps_are_full_again_once_they_have_become_long():
+    kinds = _kinds(lambda index: 0.005 if index < 3000 else 1.0, 4000)[1]
+    assert kinds[2999] == "unwatched" and set(kinds[3200:]) == {"deep", "ordinary"}

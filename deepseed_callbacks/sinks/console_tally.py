@@ -30,6 +30,7 @@ class Tally:
         self.alerts: list[Alert] = []
         self.began = self.ended = 0.0
         self._last_step: int | None = None
+        self._phase_seen: dict[str, int] = {}  # how many steps each phase's sum stands for
         self._only_first = False
         self._losses = 0  # since the smoothing last began
         self._recent_ms, self._recent_steps = 0.0, 0
@@ -55,9 +56,11 @@ class Tally:
             self.step_ms, self.timed_steps = self.step_ms + step_ms, self.timed_steps + 1
             self._recent_ms, self._recent_steps = self._recent_ms + step_ms, self._recent_steps + 1
             for phase, key in _PHASE_KEYS:
-                if key in scalars:
-                    self.phase_ms[phase] += scalars[key]
-                    self.phase_of_ms[phase] += step_ms
+                if key in scalars:  # a step that is not deep stands for the light ones before it too
+                    steps = 1 if record.layers else self.steps - self._phase_seen.get(phase, 0)
+                    self._phase_seen[phase] = self._phase_seen.get(phase, 0) + steps
+                    self.phase_ms[phase] += steps * scalars[key]
+                    self.phase_of_ms[phase] += steps * step_ms
         if record.layers:
             if self._only_first:  # the first step's times hold its warm-up
                 self.layer_ms.clear()

@@ -48,10 +48,12 @@ def step_time(history: History, choices: Choices) -> Chart:
     steps, parts = aligned({key: history.scalars[key].arrays() for key in keys})
     shown, whole = visible(steps, choices.window), parts.get("time/step_ms", np.full(len(steps), np.nan))
     steps, whole = steps[shown], whole[shown]
-    stretches = len(steps) if len(steps) <= choices.points * 2 // 3 else choices.points // 3
-    starts = np.arange(stretches) * len(steps) // stretches
+    parts = {key: values[shown] for key, values in parts.items()}
+    heads = _keep_samples(history, steps, parts)
+    stretches = len(heads) if len(heads) <= choices.points * 2 // 3 else choices.points // 3
+    starts = heads[np.arange(stretches) * len(heads) // stretches]
     at = steps[starts] if stretches == len(steps) else _centres(steps, starts)
-    means = {key: _means(values[shown], starts) for key, values in parts.items()}
+    means = {key: _means(values, starts) for key, values in parts.items()}
 
     colours = dict(zip(_PHASES, (*(theme.series[hue] for hue in (1, 0, 2, 3)), theme.zero), strict=True))
     stack = [Band(name, colours[key], means[key]) for key, name in _PHASES.items() if key in means]
@@ -69,6 +71,8 @@ def step_time(history: History, choices: Choices) -> Chart:
         )
         each = round(len(steps) / stretches)
         notes.append(f"The bands are means of about {each:,} steps; the line is the slowest of them.")
+    if len(heads) < len(steps):
+        notes.append(f"Steps are short, so the split into phases comes from {len(heads):,} of {len(steps):,}.")
     if "time/comm_ms" in means:
         name, comm = "Communication (overlaps them)", means["time/comm_ms"]
         data.append(line(at, comm, name, theme.text, limit=choices.points, width=1.5, dash="dash") | hover)
@@ -92,16 +96,32 @@ def step_time(history: History, choices: Choices) -> Chart:
         showlegend=True,
         meta=OVER_STEPS,
     )
-    total = np.nansum([np.nansum(parts[key][shown]) for key in _PHASES if key in parts])
-    shares = [
-        f"{name} {np.nansum(parts[key][shown]) / total:.0%}" for key, name in _PHASES.items() if key in parts and total
-    ]
+    lengths = np.diff(starts, append=len(steps))
+    sums = {band.name: np.nansum(band.values * lengths) for band in stack}
+    shares = [f"{name} {part / sum(sums.values()):.0%}" for name, part in sums.items() if sum(sums.values())]
     return Chart(
         title,
         " · ".join(shares),
         {"data": data, "layout": layout},
         notes=[note.strip() for note in (*notes, *rank_note(history))],
     )
+
+
+def _keep_samples(history: History, steps: Steps, parts: dict[str, Floats]) -> Steps:
+    """The places at which a stretch of steps may begin, so that each holds one that was split into phases.
+
+    Among light steps the deep ones are too many and too slow to be samples, so their phases are taken out of ``parts``.
+    """
+    keys = [key for key in _PHASES if key in parts and key != "time/data_ms"]
+    split = np.isfinite([parts[key] for key in keys]).any(axis=0) if keys else np.ones(len(steps), dtype=bool)
+    if split.all() or not split.any():
+        return np.arange(len(steps))
+    if deep := history.scalars.get("memory/parameters_bytes"):
+        unfair = np.isin(steps, deep.arrays()[0]) & ~np.roll(split, 1)
+        if (split & ~unfair).any():
+            split &= ~unfair
+            parts.update({key: np.where(unfair, np.nan, parts[key]) for key in keys})
+    return np.append(0, np.flatnonzero(split)[1:])
 
 
 def step_time_histogram(history: History, choices: Choices) -> Chart:
