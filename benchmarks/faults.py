@@ -1,6 +1,6 @@
 """Plants faults in real training runs and counts how many DeepSeed names; then counts alarms on healthy runs.
 
-    python benchmarks/faults.py [--seeds 0 1] [--only slow_loader lora]
+    python benchmarks/faults.py [--seeds 0 1] [--only slow_loader lora] [--later 100]
 
 Every run has a process of its own, and DeepSeed's default settings. The seed draws the block, the step, the rank, and
 whether a plain loop or the Trainer does the training. It exits with 1 under 95% named, or with any false alarm.
@@ -44,13 +44,16 @@ class Case:
     step: int
     ranks: int
     rank: int | None  # that has the fault
+    later: int = 0  # steps by which the fault is put off
 
     @classmethod
-    def draw(cls, name: str, family: str, seed: int) -> Case:
+    def draw(cls, name: str, family: str, seed: int, later: int = 0) -> Case:
         what, draw = FAULTS.get(name) or HEALTHY[name], random.Random(f"{name} {family} {seed}")
         via = "loop" if what.loop_only else draw.choice(("loop", "trainer"))
         rank = draw.randrange(what.ranks) if what.ranks > 1 else None
-        return cls(name, family, seed, via, draw.randrange(DEPTH), draw.randrange(25, 64), what.ranks, rank)
+        return cls(
+            name, family, seed, via, draw.randrange(DEPTH), draw.randrange(25, 64) + later, what.ranks, rank, later
+        )
 
     def __str__(self) -> str:
         rank = "" if self.rank is None else f", rank {self.rank}"
@@ -67,6 +70,8 @@ def _train(case: Case, rank: int | None, folder: Path, sinks: list[str]) -> None
     job = Job(case.family, case.seed, case.via, rank=rank)
     if fault := FAULTS.get(case.name):
         job.steps = job.steps if fault.steps is None else case.step + fault.steps
+        if fault.steps is None or fault.kind == "no_gradient":  # these wait for deep steps, which grow rarer
+            job.steps += 4 * case.later
         if rank == case.rank:
             (folder / "layer").write_text(fault.plant(job, case.block, case.step) or "")
     else:
@@ -137,13 +142,16 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--only", nargs="+", choices=[*FAULTS, *HEALTHY], default=[*FAULTS, *HEALTHY], metavar="NAME")
+    parser.add_argument(
+        "--later", type=int, default=0, metavar="STEPS", help="put the faults off, to fall on light steps"
+    )
     arguments = parser.parse_args()
     prepare()
     results = []
     for seed in arguments.seeds:
         for name in arguments.only:
             for family in (FAULTS.get(name) or HEALTHY[name]).families:
-                case = Case.draw(name, family, seed)
+                case = Case.draw(name, family, seed, arguments.later)
                 with tempfile.TemporaryDirectory() as folder:
                     alerts, layer = run(case, [], Path(folder))
                 right = is_right(case, alerts, layer)
