@@ -303,10 +303,10 @@ class Cycle:
         self._poll()
         self.delivery.flush()
 
-    def end_stretch(self, timed: bool) -> None:
-        """The step that has just begun is not light after all. ``timed`` is whether the last one's end was marked."""
+    def end_stretch(self) -> None:
+        """The step that has just begun is not light after all."""
         self.light = False
-        self._begin_step(self.timeline.start if timed else self.site.device.mark())
+        self._begin_step(self.timeline.start)
         self.timeline.enter(self.gap)
 
     def report_error(self, error: BaseException) -> None:

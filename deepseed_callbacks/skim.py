@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, cast
 
 from torch import Tensor
 
-from .devices import Mark
 from .hooks import Attachment
 from .light import LightStep
 from .probes.base import Outcome
@@ -51,7 +50,7 @@ class Skim:
         self._parts: Parts = []
         self._unweighed = self._explained = False
         self.follows_forward = False  # whether the end of a forward is of any use
-        self.terse = False  # whether this stretch records the loss alone, and sees no forward
+        self.terse = False  # whether this stretch records only the loss and the time, and sees no batch
         self.spare_hooks: set[Attachment] = set()  # of no use then, and seen to run outside any compiled region
 
     @staticmethod
@@ -145,11 +144,14 @@ class Skim:
     def tick(self, loss: Any) -> bool:
         """`only_micro_batch` for a terse step with nothing unusual in it, or else False. It needs no guard."""
         now, cycle, outlet = self._clock(), self._cycle, self._outlet
-        step, pulse = cycle.step, cycle.pulse
-        if step.number >= self._last or now >= self._ends_at or step.reported or outlet.alarming or not self._at_hand:
+        step, pulse, took_s = cycle.step, cycle.pulse, now - self._ended_at
+        if step.number >= self._last or now >= self._ends_at or step.reported or outlet.alarming:
             return False
-        if (value := _finite_number(loss)) is None or not outlet.offer((step.number, time.time(), now, value)):
+        if not (self._at_hand and cycle.timeline.whole) or cycle.timeline.was_idle:
             return False
+        if (value := _finite_number(loss)) is None or not outlet.offer((step.number, time.time(), now, value, took_s)):
+            return False
+        self._ended_at, self._timed_s, self._timed = now, self._timed_s + took_s, self._timed + 1
         if outlet.follows_steps:
             cycle.run(outlet.at_step_end, step.number)
         cycle.done = pulse.done = step.number
@@ -163,10 +165,11 @@ class Skim:
         cycle = self._cycle
         step, timeline, now = cycle.step, cycle.timeline, self._clock()
         cycle.done = cycle.pulse.done = done = step.number
-        marks: Sequence[tuple[str, Mark]] = ()
-        if not self.terse:
-            self._timed_s += 0.0 if timeline.was_idle else now - self._ended_at
-            self._timed += not timeline.was_idle
+        if timeline.whole and not timeline.was_idle:
+            self._timed_s, self._timed = self._timed_s + now - self._ended_at, self._timed + 1
+        if self.terse:
+            marks = timeline.lap_unseen(step, self._ended_at if self._at_hand else timeline.start)  # ticks make no mark
+        else:
             marks = timeline.lap(step, cycle.forward_seen, cycle.gap)
         self._ended_at, cycle.under_way, cycle.forward_seen = now, False, False
         try:
@@ -209,7 +212,7 @@ class Skim:
             terse, self.terse = self.terse, False
             for hook in self.spare_hooks if terse else ():
                 hook.resume()
-            cycle.end_stretch(timed=not terse)
+            cycle.end_stretch()
         if self._watch is None:
             self._finite.light.resume()
         steps, cost_s, self._site.cost_s = cycle.done - self._first, self._site.cost_s, 0.0
@@ -221,7 +224,7 @@ class Skim:
     ) -> None:
         site = self._site
         parts, self._parts = self._loss.take() if self._weighs else self._parts, []
-        if not (light.marks or self.terse):
+        if not light.marks:
             site.facts.explain(["time/step_ms", "time/data_ms"], self._cycle.timeline.why_missing(whole=False))
         unweighed, self._unweighed = self._unweighed, False
         if unweighed:  # the job has begun to accumulate

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -85,8 +86,7 @@ class _Pace(NamedTuple):
     phases: tuple[float, ...]
 
 
-def _work(record: Record) -> float | None:
-    scalars = record.scalars
+def _work(scalars: Mapping[str, float]) -> float | None:
     rate = scalars.get("throughput/tokens_per_s") or scalars.get("throughput/samples_per_s")
     real = 1 - scalars.get("throughput/padding_fraction", 0.0)
     return rate * scalars["time/step_ms"] / 1000 / real if rate and real else None
@@ -107,6 +107,8 @@ class Slowdown(Rule):
     def __init__(self, run: Context) -> None:
         super().__init__(run)
         self._block: list[Record] = []
+        self._last_timed = run.start + _WARM_UP
+        self._split: Mapping[str, float] = {}  # of the latest ordinary step, for a light one has no phases
         self._past: list[_Pace] = []
         self._stride = self._count = 1
         self._runs = [(0, 0.0)] * len(self.LEVELS)  # blocks and seconds at each level
@@ -116,14 +118,21 @@ class Slowdown(Rule):
     def examine(self, record: Record, signals: Signals) -> None:
         if "time/step_ms" not in record.scalars or record.step <= self.run.start + _WARM_UP:
             return
+        follows, self._last_timed = record.step == self._last_timed + 1, record.step
+        if record.layers and not follows:  # where few steps are timed, the deep ones would be too many of them
+            return
+        if "time/forward_ms" in record.scalars and not record.layers:
+            self._split = record.scalars
         self._block.append(record)
         if len(self._block) < _BLOCK:
             return
         steps = self._block[-1].step - self._block[0].step  # more than it holds, where only some steps are timed
         block, self._block = sorted(self._block, key=lambda each: each.scalars["time/step_ms"]), []
         middle = block[_BLOCK // 2 - 1]
-        phases = tuple(middle.scalars.get(key, 0.0) for key in _PHASE_KEYS)
-        pace = _Pace(middle.scalars["time/step_ms"], _work(middle), phases)
+        split = middle.scalars if "time/forward_ms" in middle.scalars else {**self._split, **middle.scalars}
+        phases = tuple(split.get(key, 0.0) for key in _PHASE_KEYS)
+        work = _work(middle.scalars)
+        pace = _Pace(middle.scalars["time/step_ms"], work or _work(self._split), phases)
         usual = sorted(self._past, key=attrgetter("step_ms"))[(len(self._past) - 1) // 2] if self._past else pace
         times = self._times(pace, usual)
         seconds = sum(each.scalars["time/step_ms"] for each in block) / 1000 * max(steps / (_BLOCK - 1), 1)
@@ -133,7 +142,9 @@ class Slowdown(Rule):
             blocks, lasted = self._runs[index] = (blocks + 1, lasted + seconds) if times >= factor else (0, 0.0)
             if blocks >= least_blocks and lasted >= least_s:
                 due = due or lasted
-        if due and self._named != "warning":
+        # A terse step's batch is not seen, so a larger one is ruled out only once an ordinary step is slow too.
+        known = work or not pace.work or self._split["time/step_ms"] > (pace.step_ms + usual.step_ms) / 2
+        if due and known and self._named != "warning":
             self._name(record.step, pace, usual, due)
         self._calm = 0 if any(blocks for blocks, _ in self._runs) else self._calm + 1
         if self._calm:
@@ -168,7 +179,7 @@ class Slowdown(Rule):
         now, before, phase = max(
             zip(pace.phases, usual.phases, _PHASES, strict=True), key=lambda each: each[0] - each[1]
         )
-        if now > before:
+        if now - before > (pace.step_ms - usual.step_ms) / (len(_PHASES) + 1):  # or the split is an older step's
             message += f"; {phase} time grew most, from {ms(before)} to {ms(now)}"
         self.alert(
             step,

@@ -66,8 +66,10 @@ class ForwardWatch:
         cycle = self._cycle
         if cycle.skim.terse and not compiler_listens():
             trains, pulse = inner.training and is_grad_enabled(), cycle.pulse
-            cycle.under_way |= trains
-            cycle.timeline.phase = pulse.phase = UNSEEN if trains else IDLE
+            if trains:
+                cycle.under_way, cycle.timeline.phase, pulse.phase = True, UNSEEN, UNSEEN
+            else:
+                cycle.timeline.was_idle, cycle.timeline.phase, pulse.phase = True, IDLE, IDLE
             pulse.at = pulse.clock()
             return
         plain = self.inside is None and not compiler_listens() and _current_graph_task_id() == -1

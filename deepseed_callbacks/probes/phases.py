@@ -53,7 +53,7 @@ class Timeline:
     def turn_idle(self) -> None:
         """The gap under way turns out not to be training time."""
         if self.phase == UNSEEN:
-            self.phase = IDLE
+            self.phase, self.was_idle = IDLE, True
         elif self.phase == UNSPLIT:  # nothing marked where the training ended
             self.whole = False
             self.relabel(OTHER)
@@ -82,6 +82,11 @@ class Timeline:
             step.wait_for(self.device, (mark for _, mark in marks))
         self._marks, self.phase, self.whole, self.was_idle = [(gap, last)], gap, True, False
         return marks if whole else []
+
+    def lap_unseen(self, step: Step, start: Mark) -> list[tuple[str, Mark]]:
+        """`lap`, for a step that is in one piece, so that a pause cannot be taken out of it."""
+        self._marks = [(UNSEEN, start)]
+        return self.lap(step, forward_seen=False, gap=UNSEEN)
 
     def scalars(self, skipped: bool) -> dict[str, float]:
         """The step's times, once its marks are reached. A phase that was not seen is absent."""

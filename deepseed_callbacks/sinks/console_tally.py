@@ -23,14 +23,14 @@ class Tally:
         self.first_memory: dict[str, float] = {}
         self.first_loss: float | None = None
         self.loss: float | None = None  # smoothed
-        self.step_ms = self.peak_ram = 0.0
+        self._step_ms = self.peak_ram = 0.0
         self.phase_ms: dict[str, float] = defaultdict(float)
         self.phase_of_ms: dict[str, float] = defaultdict(float)  # the whole time of the steps that have the phase
         self.layer_ms: dict[str, float] = defaultdict(float)  # forward and backward, over deep steps
         self.alerts: list[Alert] = []
         self.began = self.ended = 0.0
         self._last_step: int | None = None
-        self._phase_seen: dict[str, int] = {}  # how many steps each phase's sum stands for
+        self._covered: dict[str, int] = defaultdict(int)  # how many steps each sum of times stands for
         self._only_first = False
         self._losses = 0  # since the smoothing last began
         self._recent_ms, self._recent_steps = 0.0, 0
@@ -53,14 +53,7 @@ class Tally:
         if loss is not None:
             self._add_loss(loss)
         if step_ms is not None:
-            self.step_ms, self.timed_steps = self.step_ms + step_ms, self.timed_steps + 1
-            self._recent_ms, self._recent_steps = self._recent_ms + step_ms, self._recent_steps + 1
-            for phase, key in _PHASE_KEYS:
-                if key in scalars:  # a step that is not deep stands for the light ones before it too
-                    steps = 1 if record.layers else self.steps - self._phase_seen.get(phase, 0)
-                    self._phase_seen[phase] = self._phase_seen.get(phase, 0) + steps
-                    self.phase_ms[phase] += steps * scalars[key]
-                    self.phase_of_ms[phase] += steps * step_ms
+            self._add_times(record, step_ms)
         if record.layers:
             if self._only_first:  # the first step's times hold its warm-up
                 self.layer_ms.clear()
@@ -69,6 +62,27 @@ class Tally:
                 for layer, value in record.layers.get(metric, {}).items():
                     self.layer_ms[layer] += value
         return True
+
+    def _add_times(self, record: Record, step_ms: float) -> None:
+        self.timed_steps += 1
+        steps = self._stands_for(record, "step")
+        self._step_ms += steps * step_ms
+        self._recent_ms, self._recent_steps = self._recent_ms + steps * step_ms, self._recent_steps + steps
+        for phase, key in _PHASE_KEYS:
+            if key in record.scalars:
+                steps = self._stands_for(record, phase)
+                self.phase_ms[phase] += steps * record.scalars[key]
+                self.phase_of_ms[phase] += steps * step_ms
+
+    def _stands_for(self, record: Record, part: str) -> int:
+        """A step that is not deep stands for the earlier ones without this time too. A deep one is too slow to."""
+        steps = 1 if record.layers else self.steps - self._covered[part]
+        self._covered[part] += steps
+        return steps
+
+    @property
+    def mean_step_ms(self) -> float:
+        return self._step_ms / max(self._covered["step"], 1)
 
     def _add_loss(self, loss: float) -> None:
         if self.first_loss is None:

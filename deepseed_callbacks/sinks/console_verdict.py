@@ -46,13 +46,14 @@ def _headline(tally: Tally, meta: Mapping[str, Any]) -> str:
 
 
 def _time(tally: Tally) -> str:
-    if not tally.step_ms:
+    if not tally.mean_step_ms:
         return ""
     parts = {phase: tally.phase_ms[phase] / whole for phase in PHASES if (whole := tally.phase_of_ms.get(phase))}
     shares = ", ".join(f"{phase} {parts[phase]:.0%}" for phase in sorted(parts, key=lambda phase: -parts[phase]))
-    text = f"{ms(tally.step_ms / tally.timed_steps)} a step" + (f": {shares}" if shares else "")
+    text = f"{ms(tally.mean_step_ms)} a step" + (f": {shares}" if shares else "")
     wall_s = tally.ended - tally.began
-    if tally.timed_steps > 0.9 * tally.steps and (rest_s := wall_s - tally.step_ms / 1000) > 0.02 * wall_s > 0:
+    rest_s = wall_s - tally.mean_step_ms * tally.steps / 1000
+    if tally.timed_steps > 0.9 * tally.steps and rest_s > 0.02 * wall_s > 0:
         text += f"; {duration(rest_s)} more outside steps, as in evaluation and saving"
     return text
 

@@ -33,10 +33,13 @@ def throughput(history: History, choices: Choices) -> Chart:
     unit = "samples" if "throughput/samples_per_s" in known and "throughput/tokens_per_s" not in known else "tokens"
     longest = max(len(run.history.times) for run in runs_shown(history, choices))
     width = 10 if longest < 2000 else 100 if longest < 50_000 else 1000
-    smooth = (f"Mean of the last {width:,} steps", partial(moving_average, width=width))
+    counted, timed = (len(history.scalars.get(key, ())) for key in (f"throughput/{unit}_per_s", "time/step_ms"))
+    note = f"Steps are short, so {unit} are counted on {counted:,} of {timed:,}, which the counting slows a little."
+    notes = [note] if 0 < 2 * counted < timed else []
+    smooth = (f"Mean of the last {width:,} {'counted' if notes else 'steps'}", partial(moving_average, width=width))
     plot.panel(f"{unit.capitalize()} per second", "%{y:,.5~r}", rangemode="tozero", tickformat=",~r")
     plot.add(f"throughput/{unit}_per_s", "Each step", smooth=smooth)
-    return plot.chart(f"Throughput in {unit}", "The whole job's, without evaluation and checkpoint saves.")
+    return plot.chart(f"Throughput in {unit}", "The whole job's, without evaluation and checkpoint saves.", notes=notes)
 
 
 def step_time(history: History, choices: Choices) -> Chart:
@@ -69,10 +72,11 @@ def step_time(history: History, choices: Choices) -> Chart:
         data.append(
             line(steps[slowest], whole[slowest], "Slowest step", theme.muted, limit=choices.points, width=1) | hover
         )
+    if len(heads) < len(steps):
+        notes.append(f"Steps are short, so the bands come from {len(heads):,} of {len(steps):,}; the line, from all.")
+    elif stretches < len(steps) and "time/step_ms" in parts:
         each = round(len(steps) / stretches)
         notes.append(f"The bands are means of about {each:,} steps; the line is the slowest of them.")
-    if len(heads) < len(steps):
-        notes.append(f"Steps are short, so the split into phases comes from {len(heads):,} of {len(steps):,}.")
     if "time/comm_ms" in means:
         name, comm = "Communication (overlaps them)", means["time/comm_ms"]
         data.append(line(at, comm, name, theme.text, limit=choices.points, width=1.5, dash="dash") | hover)
@@ -114,10 +118,10 @@ def _keep_samples(history: History, steps: Steps, parts: dict[str, Floats]) -> S
     """
     keys = [key for key in _PHASES if key in parts and key != "time/data_ms"]
     split = np.isfinite([parts[key] for key in keys]).any(axis=0) if keys else np.ones(len(steps), dtype=bool)
-    if split.all() or not split.any():
+    if not split.any() or (split.all() and 2 * len(steps) > steps[-1] - steps[0]):
         return np.arange(len(steps))
     if deep := history.scalars.get("memory/parameters_bytes"):
-        unfair = np.isin(steps, deep.arrays()[0]) & ~np.roll(split, 1)
+        unfair = np.isin(steps, deep.arrays()[0]) & ~np.isin(steps + 1, steps[split])
         if (split & ~unfair).any():
             split &= ~unfair
             parts.update({key: np.where(unfair, np.nan, parts[key]) for key in keys})

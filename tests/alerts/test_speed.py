@@ -25,6 +25,46 @@ def test_a_slowdown_names_the_phase_and_is_raised_once():
     assert "3.0 times the earlier 100 ms; optimizer time grew most, from 8 ms to 208 ms" in alert.message
 
 
+def light(scalars):
+    return {key: scalars[key] for key in ("time/step_ms", "time/data_ms")}
+
+
+@pytest.mark.parametrize(
+    ("slow", "ending"),
+    [
+        (times(optimizer=208), "; optimizer time grew most, from 8 ms to 208 ms"),
+        (light(times(data=201)), "; data time grew most, from 1 ms to 201 ms"),
+        (light(times(data=2, optimizer=207)), "3.0 times the earlier 100 ms"),
+    ],
+)
+def test_among_light_steps_a_slowdown_names_the_right_phase_or_none(slow, ending):
+    bench = Bench().feed(lambda step: times() if step % 32 == 5 else light(times()), 102).feed(slow, 30)
+    (alert,) = (alert for alert in bench.alerts if alert.kind == "slowdown")
+    assert alert.message.endswith(ending)
+
+
+def test_where_few_steps_are_timed_deep_ones_are_no_slowdown_and_a_real_one_is_found():
+    bench, short = Bench().feed(times(0, 1, 2, 1, 1), 102), times(0, 1, 2, 1, 1)
+    for _ in range(40):
+        bench.feed({}, 63).feed(times(0, 4, 8, 1, 7), layers={"grad_norm": {"head": 1.0}})
+    for _ in range(10):
+        bench.feed({}, 63).feed(short)
+    assert bench.alerts == []
+    for _ in range(20):  # which take under a second, but stand for many
+        bench.feed({}, 63).feed(times(0, 11, 2, 1, 1))
+    assert "forward time grew most, from 1 ms to 11 ms" in bench.only("slowdown").message
+
+
+@pytest.mark.parametrize(("samples", "steps"), [(32, [202]), (128, [])])
+def test_terse_steps_wait_for_an_ordinary_one_to_tell_a_slowdown_from_a_larger_batch(samples, steps):
+    def job(step):
+        ms, batch = (100, 32) if step <= 102 else (400, samples)
+        ordinary = times(backward=ms - 40) | {"throughput/samples_per_s": batch * 1000 / ms}
+        return ordinary if step % 100 == 0 or step < 20 else {"time/step_ms": ms}
+
+    assert [alert.step for alert in Bench().feed(job, 400).alerts] == steps
+
+
 def test_a_slow_creep_is_found_against_the_whole_past():
     assert Bench().feed(lambda step: times(backward=60 + step / 40), 5000).only("slowdown").severity == "warning"
 
@@ -121,6 +161,14 @@ def test_a_stall_comes_once_from_the_background_with_the_stack_and_a_rate_of_zer
     assert [(record.step, record.scalars) for record in bench.ticked] == [(20, zero)] * 2
     bench.feed(times(), 5).wait(40)
     assert [alert.step for alert in bench.alerts] == [21, 26]
+
+
+@pytest.mark.parametrize(("phase", "words"), [("data", "is in the data phase, in "), ("unseen", "training is in ")])
+def test_a_stall_names_the_phase_where_it_is_known(phase, words):
+    bench = Bench().feed(times(), 20)
+    bench.pulse.phase = phase
+    bench.wait(40)
+    assert words in bench.only("stall").message and "unseen" not in bench.alerts[0].message
 
 
 @pytest.mark.parametrize(

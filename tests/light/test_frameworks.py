@@ -1,12 +1,13 @@
 import lightning
 import pytest
+import torch
 from torch.utils.data import DataLoader
 
 from deepseed_callbacks import DeepSeedLightningCallback, load_run
 from tests.frameworks.test_lightning import QUIET, language_model
 from tests.frameworks.test_trainer import train
 from tests.light.support import COUNTED, LIGHT, NEVER_LIGHT, assert_same, light_steps
-from tests.support import assert_same_weights, text
+from tests.support import Block, assert_same_weights, text
 
 pytestmark = pytest.mark.parametrize("watches", [True, False])
 
@@ -42,3 +43,26 @@ def test_lightning_gives_the_same_numbers(lighten, watches, accumulation):
     assert_same(run, reference, [*COUNTED, "eval/loss", "train/epoch"])
     assert run.scalars[["time/step_ms", "time/data_ms"]].notna().all().all()
     assert_same_weights(module, other)
+
+
+def test_lightnings_validation_is_never_counted_as_a_steps_time(lighten, clock, watches):
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.block = Block(clock.sleep, 0.002, 0.005)
+
+        def training_step(self, batch, index):
+            return self.block(batch).sum()
+
+        def validation_step(self, batch, index):
+            clock.sleep(0.5)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.001)
+
+    lighten(watches)
+    callback, batches = DeepSeedLightningCallback(**LIGHT), DataLoader(torch.ones(12, 8), 2)
+    lightning.Trainer(accelerator="cpu", callbacks=[callback], max_epochs=3, **QUIET).fit(Module(), batches, batches)
+    times = load_run(callback.log_dir).scalars["time/step_ms"].dropna()
+    assert times.tolist() == pytest.approx([7] * len(times))
+    assert set(range(1, 19)) - set(times.index) == (set() if watches else {7, 13})

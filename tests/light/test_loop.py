@@ -39,8 +39,9 @@ def test_at_defaults_tiny_steps_become_light_and_then_terse_and_each_keeps_its_l
     assert_same_weights(model, bare)
     assert run.scalars["train/loss"].tolist() == pytest.approx(losses, rel=1e-6)
     assert run.scalars["progress/fraction"].tolist() == [step / 2500 for step in range(1, 2501)]
-    light, untimed = light_steps(run), run.scalars.index[run.scalars["time/step_ms"].isna()]
-    assert min(light) > 64 and min(untimed) > 1024 and len(light) > 1500 and 2500 not in light
+    light, terse = light_steps(run), run.scalars.index[run.scalars["time/data_ms"].isna()]
+    assert (run.scalars["time/step_ms"] > 0).all()
+    assert min(light) > 64 and min(terse) > 1024 and len(light) > 1500 and 2500 not in light
     assert "Steps are short" in run.meta["unavailable"]["time/backward_ms"]
 
 
@@ -103,10 +104,21 @@ def test_times_leave_out_evaluation_and_are_absent_where_it_hides_the_steps_end(
     assert scalars["throughput/samples_per_s"].drop(6).tolist() == pytest.approx([250] * 7)
 
 
-def test_the_step_after_terse_ones_has_its_own_time_alone(lighten, clock):
+def test_terse_steps_have_their_time_unless_they_hold_a_pause(lighten, clock):
     lighten(watches=False)
-    scalars = watched(nn.Sequential(Block(clock.sleep, 0.002, 0.005)), [ONES] * 18, **LIGHT).scalars
-    assert scalars["time/step_ms"].dropna().to_dict() == pytest.approx({1: 7, 2: 7, 9: 7, 17: 7})
+    model = nn.Sequential(Block(clock.sleep, 0.002, 0.005))
+    with watch(model, optimizer := sgd(model), **LIGHT) as monitor:
+        for step in range(1, 19):
+            train_step(model, optimizer, monitor, ONES)
+            if step in (4, 9):
+                with torch.no_grad():
+                    model(ONES)
+            if step in (6, 15):
+                model.state_dict()
+            clock.sleep(0.5 * (step in (4, 6, 9, 15)))
+    scalars = load_run(monitor.log_dir).scalars
+    timed = set(range(1, 19)) - {5, 7, 10, 16}
+    assert scalars["time/step_ms"].dropna().to_dict() == pytest.approx(dict.fromkeys(timed, 7))
     assert scalars["time/forward_ms"].dropna().to_dict() == pytest.approx({1: 2, 2: 2, 9: 2, 17: 2})
 
 
@@ -182,6 +194,20 @@ def test_a_device_that_runs_behind_gives_the_same_numbers_in_few_copies(lighten,
     assert_same(run, reference, [*COUNTED, "time/step_ms", "time/data_ms", "throughput/tokens_per_s"])
     assert run.scalars["time/step_ms"].tolist() == pytest.approx([4 + step for step in range(1, 21)])
     assert (copies, usual) == (7, 20)
+
+
+def test_terse_steps_are_timed_on_the_devices_clock(lighten, use_machine):
+    lighten(watches=False)
+    cuda, model = use_machine(SimulatedMachine()).cuda, mlp()
+    with watch(model, optimizer := sgd(model), **LIGHT) as monitor:
+        for step in range(1, 21):
+            cuda.stream_clock.sleep(step / 1000)
+            train_step(model, optimizer, monitor, ONES)
+            cuda.catch_up(cuda.issued - 5)
+        cuda.keeps_up = True
+    scalars = load_run(monitor.log_dir).scalars
+    assert scalars["time/step_ms"].tolist() == pytest.approx(range(1, 21))
+    assert scalars["time/data_ms"].dropna().loc[9:].index.tolist() == [9, 17]
 
 
 def test_light_steps_that_a_device_never_finishes_are_counted_as_dropped(lighten, use_machine, monkeypatch):

@@ -1,8 +1,10 @@
 import io
 import math
+import re
 import sys
 from types import SimpleNamespace
 
+import pytest
 import torch
 from tqdm import tqdm
 
@@ -81,6 +83,23 @@ def test_the_verdict_puts_errors_and_causes_first(capsys):
         "  cost      DeepSeed took 0.42% of the training time",
         "  charts    deepseed serve '/my runs/a'",
     ]
+
+
+def sampled(light):
+    """Of every 32 steps one is ordinary, and one is deep and takes four times as long."""
+    for number in range(1, 1040):
+        if number % 32 == 1:
+            yield Record(number, number / 10, times(other=301) | {"train/loss": 2.0}, {"grad_norm": {"head": 1.0}})
+        else:
+            yield step(number) if number % 32 == 15 else Record(number, number / 10, light | {"train/loss": 2.0})
+
+
+@pytest.mark.parametrize("light", [{"time/step_ms": 100.0, "time/data_ms": 1.0}, {}], ids=["timed", "untimed"])
+def test_deep_steps_count_for_no_more_among_light_steps_than_among_ordinary_ones(capsys, light):
+    show(sampled(light), close=True)
+    lines = capsys.readouterr().err
+    assert "110 ms a step: backward 55%, forward 27%, other 10%, optimizer 7%, data 1%\n" in lines
+    assert all(105 <= int(ms) <= 115 for ms in re.findall(r"(\d+) ms/step", lines)[2:]) and lines.count("ms/step") > 4
 
 
 def test_a_tqdm_bar_is_cleared_and_drawn_again_under_our_line(capsys):

@@ -82,6 +82,12 @@ def test_throughput_is_in_samples_for_a_model_without_tokens(tmp_path):
     assert traces(chart)["Mean of the last 10 steps"]["y"] == pytest.approx(expected, rel=1e-4)
 
 
+def test_throughput_says_when_it_is_from_a_sample_of_the_steps(tmp_path):
+    columns = {"time/step_ms": [5.0] * 40, "throughput/samples_per_s": [190.0, None, None, None] * 10}
+    (note,) = speed.throughput(scalars(tmp_path, columns), DEFAULTS).notes
+    assert "samples are counted on 10 of 40" in note
+
+
 def test_phases_are_stacked_communication_is_not_and_a_stall_is_named(tmp_path):
     data = [1.0] * 5000
     data[3000] = 901.0
@@ -98,6 +104,18 @@ def test_phases_are_stacked_communication_is_not_and_a_stall_is_named(tmp_path):
     assert (3001, 910) in zip(drawn["Slowest step"]["x"], drawn["Slowest step"]["y"], strict=True)
     assert "Off the top: 1 of 5,000 steps, up to 910 ms at step 3,001." in chart.notes
     assert "Optimizer" not in drawn and "Optimizer: not measured." in chart.notes
+
+
+@pytest.mark.parametrize("light", [{"time/step_ms": 10.0, "time/data_ms": 1.0}, {"time/step_ms": 10.0}, {}])
+def test_among_light_steps_the_phases_come_from_the_ordinary_ones(tmp_path, light):
+    deep = {"time/forward_ms": 9.0, "time/backward_ms": 20.0, "time/step_ms": 30.0, "memory/parameters_bytes": 8.0}
+    kinds = {1: deep, 9: {"time/forward_ms": 3.0, "time/backward_ms": 6.0, "time/step_ms": 10.0}}
+    rows = ((n, {"time/data_ms": 1.0} | kinds[n % 16] if n % 16 in kinds else light) for n in range(1, 321))
+    history = history_of(tmp_path, [Record(n, n, row | {"train/loss": 1.0}) for n, row in rows])
+    chart = speed.step_time(history, DEFAULTS)
+    assert [set(traces(chart)[name]["y"]) for name in ("Data", "Forward", "Backward")] == [{1}, {4}, {10}]
+    assert chart.subtitle == "Data 10% · Forward 30% · Backward 60%"
+    assert f"Steps are short, so the bands come from 20 of {320 if light else 40}; the line, from all." in chart.notes
 
 
 def test_the_histogram_counts_an_outlier_without_drawing_it(tmp_path):
