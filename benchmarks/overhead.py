@@ -33,8 +33,7 @@ from deepseed_callbacks import watch
 from deepseed_callbacks.hardware import host_name
 
 # Named sinks, since "auto" would join the run of `wandb.watch`. They are what it picks when there is no tracker.
-DEFAULTS = partial(DeepSeed, sinks=["tensorboard", "console"])
-EVERY_STEP = partial(DEFAULTS, every=1)
+APART = partial(DeepSeed, sinks=["tensorboard", "console"])
 PEERS = (
     ("wandb.watch", WandbWatch, "wandb", 12),
     ("traceml-ai", TraceMl, "traceml_ai", 2),
@@ -52,7 +51,7 @@ def judge(what: str, value: float, most: float, form: str = "{:.2%}") -> None:
 def table(title: str, make_job, others: list[Entrant], options, rounds: int) -> dict[str, float]:
     """Print a race's results, and give each entrant's cost: the larger of its CPU and wall time."""
     bare = Entrant("bare", Bare)
-    entrants = [Entrant("bare again", Bare), Entrant("DeepSeed", DEFAULTS), *others]
+    entrants = [Entrant("bare again", Bare), *others]
     race(make_job, [bare, *entrants], options.device, rounds, options.alone)
     costs = {entrant.name: cost(entrant, bare) for entrant in entrants}
     say(f"\n{title}: {costs['bare again'].step_s * 1000:.1f} ms a step, {rounds} rounds")
@@ -67,7 +66,8 @@ def table(title: str, make_job, others: list[Entrant], options, rounds: int) -> 
 
 
 def peers(options) -> None:
-    others = [Entrant("DeepSeed, every=1", EVERY_STEP, 4), Entrant("a norm per block", Floor, 4)]
+    others = [Entrant("DeepSeed", APART), Entrant("DeepSeed, every=1", partial(APART, every=1), 4)]
+    others.append(Entrant("a norm per block", Floor, 4))
     for name, kind, package, one_round_in in PEERS:
         if find_spec(package):
             others.append(Entrant(name, kind, one_round_in))
@@ -104,21 +104,24 @@ def medium(options) -> None:
     else:
         title = "Llama, 12 layers of width 1024, batch 4 x 512"
         make_job = partial(jobs.llama, options.device, 12, 1024, (4, 512))
-    judge("defaults", table(title, make_job, [], options, options.rounds)["DeepSeed"], 0.01)
+    judge(
+        "defaults", table(title, make_job, [Entrant("DeepSeed", DeepSeed)], options, options.rounds)["DeepSeed"], 0.01
+    )
 
 
 def short(options) -> None:
     """About 5 ms a step. Only a CPU's steps are sized for that."""
     make_job = partial(jobs.perceptron, options.device, 4, 256)
     rows = _size_for(0.005, make_job, range(32, 193, 16)) if options.device == "cpu" else 128
-    title, others = f"Perceptron, 4 layers of width 256, batch {rows}", [Entrant("empty hooks", EmptyHooks)]
+    title = f"Perceptron, 4 layers of width 256, batch {rows}"
+    others = [Entrant("DeepSeed", DeepSeed), Entrant("empty hooks", EmptyHooks)]
     costs = table(title, partial(make_job, rows), others, options, options.rounds)
     judge("defaults", costs["DeepSeed"], 0.02)
 
 
 def _added_s(make_job, options, rounds: int, **settings) -> float:
     """The CPU time that DeepSeed adds to the median turn's steps, with its background."""
-    bare, ours = Entrant("bare", Bare), Entrant("DeepSeed", partial(DEFAULTS, **settings))
+    bare, ours = Entrant("bare", Bare), Entrant("DeepSeed", partial(DeepSeed, **settings))
     race(make_job, [bare, ours], options.device, rounds, options.alone / 4)
     return median(ours.turns[number][0] - cpu_s for number, (cpu_s, _) in bare.turns.items()) + ours.threads_s
 

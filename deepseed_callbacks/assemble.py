@@ -40,8 +40,10 @@ def assemble_light(light: LightStep, progress: Progress) -> Record:
 
 
 def assemble_tick(tick: Tick, progress: Progress) -> Record:
-    step, time, clock, loss, took_s = tick
+    step, time, clock, loss, took_s, samples = tick
     scalars = {"train/loss": loss, "time/step_ms": took_s * 1000}
+    if samples is not None and took_s:
+        scalars["throughput/samples_per_s"] = samples / took_s
     if progress.has_goal:
         scalars.update(progress.advance(step, None, clock, brief=True))
     return Record(step, time, scalars, _NOTHING, _NOTHING, _NOTHING)

@@ -24,7 +24,7 @@ from .options import Options, misspelt_variables
 from .outlet import CLOSE_WAIT_S
 from .probes.base import Outcome, Probe, Site
 from .probes.batch import Batch, BatchReader
-from .probes.phases import BACKWARD, DATA, FORWARD, IDLE, OPTIMIZER, OTHER, UNSPLIT, Timeline
+from .probes.phases import BACKWARD, DATA, FORWARD, IDLE, OPTIMIZER, OTHER, UNSEEN, UNSPLIT, Timeline
 from .probes.roster import Roster
 from .probes.tracer import Tracer
 from .pulse import Pulse
@@ -56,7 +56,7 @@ class Cycle:
         self.done: int = facts.snapshot()["first_step"] - 1  # the last step that has ended
         self._start = self.done
         self._total_steps: int | None = facts.snapshot()["total_steps"]
-        governor = Governor(options.every, options.overhead_budget, may_lighten=Skim.suits(layout))
+        governor = Governor(options.every, options.overhead_budget, may_lighten=Skim.suits(layout, options))
         self.site = Site(layout.layers, layout, options, facts, guard, machine, device, governor)
         self.site.callback = self._callback
         self.batches, self.settings = BatchReader(layout.model), Settings(self.site)
@@ -174,7 +174,7 @@ class Cycle:
     def forward_resume(self) -> None:
         """A forward that brings no samples of its own."""
         if self.light:
-            self.timeline.enter(FORWARD)
+            self.timeline.enter(UNSEEN if self.skim.terse else FORWARD)
         elif not self.in_forward:
             self.attach()
             self.site.batch = self._batch
@@ -238,9 +238,7 @@ class Cycle:
         self._roster.emit("abandon", self.step)
 
     def micro_end(self, outcome: Outcome, last: bool) -> None:
-        if (
-            self.timeline.phase == FORWARD and not self.light
-        ):  # its end was missed, so it has run on through the backward
+        if self.timeline.phase == FORWARD and not self.light:  # its end was missed, so it has run on through backward
             self.timeline.relabel(OTHER)
         self.step.last_micro_batch = last
         if self.light:
@@ -321,6 +319,8 @@ class Cycle:
             for undo in (*self.on_close, self.tracer.close):
                 self.guard.attempt("removing the hooks", undo)
             self.guard.attempt("reading the last steps", self._poll)
+            if self.light:  # a tracker's run may have been opened since the last look
+                self.delivery.outlet.at_step_end(self.done)
             self.light = self.skim.terse = False
             self.delivery.drain(_DEVICE_WAIT_S)
             self._roster.close()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from random import Random
 from statistics import median_low
 from typing import Literal
 
@@ -46,6 +47,7 @@ class Governor:
         self._deep_cost_s: deque[float] = deque(maxlen=3)
         self._interval = 1
         self._spacing = 1  # of the steps that are not light
+        self._random = Random(0)  # our own, so that the job's is not disturbed
         self._steps = 0
         self._spent_s = 0.0
         self._trained_s = 0.0
@@ -70,7 +72,11 @@ class Governor:
         """How many light steps may follow ``index`` steps, if the next is not deep."""
         if index < _BEFORE_LIGHT or self._slower:
             return 0
-        return -index % min(self._spacing, 1 << index.bit_length() - 1)
+        most = 1 << index.bit_length() - 1
+        spacing = min(self._spacing, most)
+        # At a steady spacing, every ordinary step could be an epoch's first, and its wait for data pass for the rule.
+        uneven = spacing - 1 + self._random.randint(-(spacing // 2), spacing // 2)
+        return min(uneven, -index % min(self._interval, most))
 
     def observe(self, deep: bool, cost_s: float, step_s: float, background_s: float) -> None:
         """Take a finished step. ``background_s`` is our threads' CPU time since the start."""

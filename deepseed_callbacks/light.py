@@ -11,7 +11,7 @@ from .probes.throughput import Counts, add_up
 from .step import Amount, number
 
 LIGHT_SIZE = 16  # about how many numbers one holds
-Tick = tuple[int, float, float, float, float]  # all that a terse step has: number, time, clock, loss and seconds
+Tick = tuple[int, float, float, float, float, int | None]  # a terse step's number, time, clock, loss, seconds, samples
 
 
 class LightStep(NamedTuple):

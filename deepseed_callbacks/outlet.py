@@ -26,7 +26,7 @@ _SETTLE_S = 1.0
 class Outlet(Worker[Any]):
     """Rank 0's is the `Pipeline`, and every other rank's a `Reporter`."""
 
-    follows_steps = False  # whether `at_step_end` does anything
+    follows_steps = False  # whether `at_light_step_end` does anything
 
     def __init__(self, facts: Facts, guard: Guard, responder: Responder) -> None:
         super().__init__("log", _CAPACITY, _PERIOD_S)
@@ -90,6 +90,9 @@ class Outlet(Worker[Any]):
 
     def at_step_end(self, step: int) -> None:
         """On the training thread."""
+
+    def at_light_step_end(self, step: int) -> None:
+        """The same, with no look for a tracker's run. It raises nothing."""
 
     def finish(self, deadline: float | None = None) -> None:
         """Ask for the end, by ``deadline`` on `time.monotonic`, without waiting for it."""

@@ -60,7 +60,6 @@ class Pipeline(Outlet):
         self._log = RunLog(self.log_dir, self._meta)
         self._sinks = [_worker(sink, self._meta, guard, facts) for sink in sinks]
         self._relays = [sink for sink in self._sinks if isinstance(sink, Relay)]
-        self.follows_steps = bool(self._relays)
         self._has_console = any(sink.name == "ConsoleSink" for sink in self._sinks)
 
     def _workers(self) -> list[Worker[Any]]:
@@ -72,6 +71,11 @@ class Pipeline(Outlet):
     def at_step_end(self, step: int) -> None:
         for sink in self._relays:
             sink.at_step_end(step)
+            self.follows_steps |= sink.wanted
+
+    def at_light_step_end(self, step: int) -> None:
+        for sink in self._relays:
+            sink.follow(step)
 
     def _attempt(self, topic: str, work: Any, *args: Any) -> None:
         self._guard.attempt(topic, work, *args, hold=True)

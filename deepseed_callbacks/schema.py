@@ -76,7 +76,7 @@ _METRICS = (
         "train/grad_norm",
         "",
         "L2 norm of the whole gradient, unscaled and before clipping. On every step where the framework computes it, "
-        "otherwise on deep steps.",
+        "otherwise on deep steps. On light steps, only the Trainer's.",
     ),
     Metric("train/loss_scale", "", "The loss scale that the step's backward used."),
     Metric("train/skipped", "", "1 if the loss scaler skipped the update, else 0. Only with a loss scaler."),
@@ -140,7 +140,7 @@ _METRICS = (
     Metric(
         "monitor/overhead",
         "fraction",
-        "Time in DeepSeed's code so far, background threads included, over the training time.",
+        "Time in DeepSeed's code and in calling its hooks so far, with background threads, over the training time.",
     ),
     _deep("forward_ms", "ms", "Time in the layer's forward, summed over micro-batches.", "layer"),
     _deep("backward_ms", "ms", "Time in the layer's backward, with its replay, summed over micro-batches.", "layer"),

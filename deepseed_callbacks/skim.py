@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .hooks import Attachment
 from .light import LightStep
+from .options import Options
 from .probes.base import Outcome
 from .probes.finite import Finite
 from .probes.finite_light import Finding, LightWatch
@@ -50,18 +51,21 @@ class Skim:
         self._parts: Parts = []
         self._unweighed = self._explained = False
         self.follows_forward = False  # whether the end of a forward is of any use
-        self.terse = False  # whether this stretch records only the loss and the time, and sees no batch
+        self.terse = False  # whether this stretch has no wait for data, and nothing to do after a forward
         self.spare_hooks: set[Attachment] = set()  # of no use then, and seen to run outside any compiled region
 
     @staticmethod
-    def suits(layout: Layout) -> bool:
-        """Ranks would have to agree on which steps are light, and an engine keeps its loss scale its own way."""
-        return layout.world_size == 1 and type(layout) is Layout
+    def suits(layout: Layout, options: Options) -> bool:
+        """Ranks would have to agree on which steps are light, and an engine keeps its loss scale its own way.
+
+        An ``on_alert`` that acts must hear of a bad gradient before a checkpoint saves what it has done.
+        """
+        return layout.world_size == 1 and type(layout) is Layout and options.on_alert == "warn"
 
     def begin(self, last: int) -> bool:
         """Start a stretch that lasts until step ``last`` at most, if no probe stands in the way."""
         site, now = self._site, self._clock()
-        if not self._sound or site.insistent:
+        if not self._sound or site.insistent or not self._loss.was_given:  # only a loss shows harm on a light step
             return False
         self._first, self._last, self._ends_at = self._cycle.done, last, now + _LONGEST_STRETCH_S
         self._ended_at, self._send_at = now, now + _SEND_EVERY_S
@@ -72,11 +76,10 @@ class Skim:
             self._finite.light.rest()
         self._weighs = self._loss.has_weighed
         self.follows_forward = self._watch is not None or self._weighs
-        self._counts = self.follows_forward or self._throughput.has_tokens
         self._scaled = site.layout.scaler is not None
         self._hooks_s = 2 * site.dispatch_s  # for the two that do too little to time it
         self._at_hand = site.device.at_hand
-        self.terse = not (self._counts or self._scaled)
+        self.terse = not (self.follows_forward or self._throughput.has_tokens or self._scaled)
         for hook in self.spare_hooks if self.terse else ():
             hook.pause()
         if not self._explained:
@@ -90,22 +93,36 @@ class Skim:
         cycle.under_way = cycle.forward_seen = True
         if self.terse:
             cycle.timeline.phase = UNSEEN
+            self._throughput.forward_begin(cycle.step, cycle.batches.read(args, kwargs))
             return
         if cycle.timeline.phase == IDLE:
             cycle.timeline.whole = False
         cycle.timeline.enter(FORWARD)
         if self._scaled and (scale := self._site.layout.loss_scale()) is not None:
             cycle.step.report("train/loss_scale", scale)
-        if self._counts:
-            batch = None if self._weighs else cycle.batches.plain_text(args, kwargs)
-            self._site.batch = batch = batch or cycle.batches.read(args, kwargs)
-            self._throughput.forward_begin(cycle.step, batch)
-            if batch.positions > cycle.settings.positions:
-                cycle.settings.forward(first_step=False)
-            if self._weighs:
-                self._loss.forward_begin(cycle.step, batch)
-            if self._watch is not None:
-                self._watch.forward_begin()
+        batch = None if self._weighs else cycle.batches.plain_text(args, kwargs)
+        self._site.batch = batch = batch or cycle.batches.read(args, kwargs)
+        self._throughput.forward_begin(cycle.step, batch)
+        if batch.positions > cycle.settings.positions:
+            cycle.settings.forward(first_step=False)
+        if self._weighs:
+            self._loss.forward_begin(cycle.step, batch)
+        if self._watch is not None:
+            self._watch.forward_begin()
+
+    def glance(self, args: Sequence[Any]) -> bool:
+        """`forward_begin` for a terse step whose first input is a plain batch, or else False. It needs no guard."""
+        if not args or type(first := args[0]) is not Tensor:
+            return False
+        try:
+            self._throughput.micro.setdefault("samples", [first.shape[0]])
+        except (IndexError, RuntimeError):  # a scalar, or nested
+            return False
+        cycle = self._cycle
+        cycle.under_way = cycle.forward_seen = True
+        cycle.timeline.phase = cycle.pulse.phase = UNSEEN
+        cycle.pulse.at = self._clock()
+        return True
 
     def forward_end(self, output: Any) -> None:
         if self._cycle.timeline.phase == FORWARD:
@@ -123,8 +140,7 @@ class Skim:
     def _take(self, step: Step, outcome: Outcome) -> None:
         if self._site.batch is not None:  # the forward's end was missed
             self.forward_end(None)
-        if self._counts:
-            self._throughput.micro_end(step, outcome)
+        self._throughput.micro_end(step, outcome)
         if self._weighs:
             self._loss.micro_end(step, outcome)
         elif outcome.loss is not None:
@@ -137,23 +153,24 @@ class Skim:
             self._cycle.micro_end(Outcome(loss), last=True)
             self.step_end()
             return
-        if self._counts:
-            self._throughput.micro_end(self._cycle.step, _NOTHING)
+        self._throughput.micro_end(self._cycle.step, _NOTHING)
         self.step_end(value)
 
     def tick(self, loss: Any) -> bool:
         """`only_micro_batch` for a terse step with nothing unusual in it, or else False. It needs no guard."""
         now, cycle, outlet = self._clock(), self._cycle, self._outlet
-        step, pulse, took_s = cycle.step, cycle.pulse, now - self._ended_at
+        step, pulse, took_s, counts = cycle.step, cycle.pulse, now - self._ended_at, self._throughput.micro
         if step.number >= self._last or now >= self._ends_at or step.reported or outlet.alarming:
             return False
-        if not (self._at_hand and cycle.timeline.whole) or cycle.timeline.was_idle:
+        if not (self._at_hand and cycle.timeline.whole) or cycle.timeline.was_idle or "tokens" in counts:
             return False
-        if (value := _finite_number(loss)) is None or not outlet.offer((step.number, time.time(), now, value, took_s)):
+        value, samples = _finite_number(loss), counts["samples"][0] if counts else None
+        if value is None or not outlet.offer((step.number, time.time(), now, value, took_s, samples)):
             return False
+        counts.clear()
         self._ended_at, self._timed_s, self._timed = now, self._timed_s + took_s, self._timed + 1
         if outlet.follows_steps:
-            cycle.run(outlet.at_step_end, step.number)
+            outlet.at_light_step_end(step.number)
         cycle.done = pulse.done = step.number
         cycle.under_way = cycle.forward_seen = False
         step.number += 1
@@ -173,7 +190,7 @@ class Skim:
             marks = timeline.lap(step, cycle.forward_seen, cycle.gap)
         self._ended_at, cycle.under_way, cycle.forward_seen = now, False, False
         try:
-            counts = self._throughput.take() if self._counts else ()
+            counts = self._throughput.take()
             finding = _UNWATCHED if self._watch is None else self._watch.step_end(step)
             plain = marks and self._at_hand and not (self._scaled or self._unweighed or step.awaits_device)
             if plain and self._parts and math.isfinite(total := sum(number(share) for share, _ in self._parts)):
@@ -188,12 +205,12 @@ class Skim:
             step.number += 1
             if done >= self._last or now >= self._ends_at:
                 self._end()
-            elif step.finishers and (now >= self._send_at or cycle.delivery.responder.acts):
+            elif step.finishers and now >= self._send_at:
                 self._send_at = now + _SEND_EVERY_S
                 self.send()
         self._site.cost_s += self._hooks_s
         if self._outlet.follows_steps:
-            self._outlet.at_step_end(done)
+            self._outlet.at_light_step_end(done)
 
     def send(self) -> None:
         """Start bringing in the ended steps that await the device. A step under way cannot be parted from them."""

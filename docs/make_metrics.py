@@ -10,7 +10,8 @@ INTRODUCTION = """\
 # Metrics
 
 A **step** is one optimizer update, counted from 1, with its micro-batches folded in. A **deep step** adds the
-per-layer values. What could not be measured is absent, and `run.meta["unavailable"]` says why.
+per-layer values. Where steps are very short, most are [light](performance.md#light-steps), and have only some scalars.
+What could not be measured is absent, and `run.meta["unavailable"]` says why.
 [Measurement](measurement.md) gives the methods and their limits.
 
 In a tracker `time/step_ms` is named `deepseed_time/step_ms`, and a layer's value `deepseed_grad_norm/model.layers.3`.

@@ -59,7 +59,7 @@ def _kinds(step_s, steps, watched_s=0.0002, unwatched_s=0.00005, every="auto"):
     governor, kinds = Governor(every, 0.01, may_lighten=True), []
     while (index := len(kinds)) < steps:
         deep = governor.is_deep(index)
-        if not deep and (count := governor.light_steps(index)):
+        if not deep and kinds[-1] in ("deep", "ordinary") and (count := governor.light_steps(index)):
             watches = governor.watches
             kinds += ["watched" if watches else "unwatched"] * count
             cost_s = count * (watched_s if watches else unwatched_s)
@@ -81,6 +81,12 @@ def test_the_first_steps_are_never_light_and_the_watch_outlasts_them():
     kinds = _kinds(lambda _: 0.001, 5000)[1]
     assert kinds.index("watched") == 65 and kinds.index("unwatched") > 1024
     assert [step for step, kind in enumerate(kinds, 1) if kind == "deep"][5:11] == [17, 33, 65, 129, 257, 513]
+
+
+def test_ordinary_steps_keep_no_beat_that_an_epoch_could_share():
+    kinds = _kinds(lambda _: 0.005, 100_000)[1]
+    places = [index % 16 for index, kind in enumerate(kinds) if kind == "ordinary" and index > 1024]
+    assert len(places) > 100 and max(map(places.count, range(16))) < len(places) / 8
 
 
 def test_the_watch_is_kept_up_to_twice_the_budget():

@@ -25,8 +25,8 @@ _UNWATCHED = (
     "Steps are too short for the layers to be watched within the budget. Pass every=1000, or any fixed interval, to "
     "watch them on every step."
 )
-_WEIGHTS_UNSEEN = " The last step's gradients were not read, so they may have spoilt this layer's weights."
 _LIGHT = " That step was too short for its gradients to be read; with a fixed interval, such as every=1000, they are."
+_ANY = "A bad gradient from any layer spoils this one's weights." + _LIGHT
 _ROUGH = " This was not a deep step, so it may have begun in the layer after; every=1 makes sure."
 
 
@@ -79,9 +79,11 @@ class NonFinite(Rule):
         rank = None if averaged or len(ranks) == self.run.world_size else ranks[0]
         where = "" if self.run.world_size == 1 or averaged else ", every rank" if rank is None else f", rank {rank}"
         layer, loss = finding.get("layer"), record.scalars.get("train/loss")
-        if finding["phase"] == "forward":
+        if finding.get("weights_unseen") and not skipped:
+            message = f"the output of {layer}, the first layer that is trained, is not finite"
+            message, hint, layer = f"{message}: check its input, or the gradients of step {record.step - 1}", _ANY, None
+        elif finding["phase"] == "forward":
             message, hint = f"first non-finite value in the output of {layer} (forward{where})", _FORWARD
-            hint += _WEIGHTS_UNSEEN if finding.get("weights_unseen") else ""
         elif finding["phase"] == "weights":
             message = f"the weights of {layer} are not finite, most likely from a gradient at step {record.step - 1}"
             hint = _BACKWARD + _LIGHT

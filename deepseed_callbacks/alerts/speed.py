@@ -16,6 +16,26 @@ _PHASES = ("data", "forward", "backward", "optimizer", "other")
 _PHASE_KEYS = tuple(f"time/{phase}_ms" for phase in _PHASES)
 
 
+class _Blocks:
+    """Gathers the steps that have a scalar. Where only some do, the deep ones would be too many, and are left out."""
+
+    def __init__(self, key: str, run: Context) -> None:
+        self._key, self._block = key, list[Record]()
+        self._last = self._warm = run.start + _WARM_UP
+
+    def add(self, record: Record) -> list[Record] | None:
+        """Gives the block once it is full."""
+        if self._key not in record.scalars or record.step <= self._warm:
+            return None
+        if not record.layers or record.step == self._last + 1:
+            self._block.append(record)
+        self._last = record.step
+        if len(self._block) < _BLOCK:
+            return None
+        block, self._block = self._block, []
+        return block
+
+
 class DataBottleneck(Rule):
     kind = "data_bottleneck"
     reads = ("time/data_ms",)
@@ -28,15 +48,11 @@ class DataBottleneck(Rule):
     def __init__(self, run: Context) -> None:
         super().__init__(run)
         self._episodes = Episodes(self.BLOCKS, 5)
-        self._block: list[Record] = []
+        self._blocks = _Blocks("time/data_ms", run)
 
     def examine(self, record: Record, signals: Signals) -> None:
-        if "time/data_ms" not in record.scalars or record.step <= self.run.start + _WARM_UP:
+        if (block := self._blocks.add(record)) is None:
             return
-        self._block.append(record)
-        if len(self._block) < _BLOCK:
-            return
-        block, self._block = self._block, []
         if all(each.scalars["time/data_ms"] < self.LEAST_MS and not each.ranks for each in block):
             self._episodes.begins(False)
             return
@@ -106,8 +122,7 @@ class Slowdown(Rule):
 
     def __init__(self, run: Context) -> None:
         super().__init__(run)
-        self._block: list[Record] = []
-        self._last_timed = run.start + _WARM_UP
+        self._blocks = _Blocks("time/step_ms", run)
         self._split: Mapping[str, float] = {}  # of the latest ordinary step, for a light one has no phases
         self._past: list[_Pace] = []
         self._stride = self._count = 1
@@ -116,23 +131,16 @@ class Slowdown(Rule):
         self._calm = 0
 
     def examine(self, record: Record, signals: Signals) -> None:
-        if "time/step_ms" not in record.scalars or record.step <= self.run.start + _WARM_UP:
-            return
-        follows, self._last_timed = record.step == self._last_timed + 1, record.step
-        if record.layers and not follows:  # where few steps are timed, the deep ones would be too many of them
-            return
         if "time/forward_ms" in record.scalars and not record.layers:
             self._split = record.scalars
-        self._block.append(record)
-        if len(self._block) < _BLOCK:
+        if (block := self._blocks.add(record)) is None:
             return
-        steps = self._block[-1].step - self._block[0].step  # more than it holds, where only some steps are timed
-        block, self._block = sorted(self._block, key=lambda each: each.scalars["time/step_ms"]), []
+        steps = block[-1].step - block[0].step  # more than it holds, where only some steps are timed
+        block.sort(key=lambda each: each.scalars["time/step_ms"])
         middle = block[_BLOCK // 2 - 1]
         split = middle.scalars if "time/forward_ms" in middle.scalars else {**self._split, **middle.scalars}
         phases = tuple(split.get(key, 0.0) for key in _PHASE_KEYS)
-        work = _work(middle.scalars)
-        pace = _Pace(middle.scalars["time/step_ms"], work or _work(self._split), phases)
+        pace = _Pace(middle.scalars["time/step_ms"], _work(middle.scalars), phases)
         usual = sorted(self._past, key=attrgetter("step_ms"))[(len(self._past) - 1) // 2] if self._past else pace
         times = self._times(pace, usual)
         seconds = sum(each.scalars["time/step_ms"] for each in block) / 1000 * max(steps / (_BLOCK - 1), 1)
@@ -142,9 +150,7 @@ class Slowdown(Rule):
             blocks, lasted = self._runs[index] = (blocks + 1, lasted + seconds) if times >= factor else (0, 0.0)
             if blocks >= least_blocks and lasted >= least_s:
                 due = due or lasted
-        # A terse step's batch is not seen, so a larger one is ruled out only once an ordinary step is slow too.
-        known = work or not pace.work or self._split["time/step_ms"] > (pace.step_ms + usual.step_ms) / 2
-        if due and known and self._named != "warning":
+        if due and self._named != "warning":
             self._name(record.step, pace, usual, due)
         self._calm = 0 if any(blocks for blocks, _ in self._runs) else self._calm + 1
         if self._calm:

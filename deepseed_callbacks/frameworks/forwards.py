@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 from ..cycle import Cycle
 from ..hooks import Attachment, Wraps, compiler_listens
 from ..probes.graph import in_backward
-from ..probes.phases import FORWARD, IDLE, UNSEEN, UNSPLIT
+from ..probes.phases import FORWARD, UNSEEN, UNSPLIT
 from ..wrappers import bare, compiles_itself, is_a
 from .adapter import entrances
 from .backward import BackwardWatch
@@ -27,7 +27,6 @@ class ForwardWatch:
         self.trains_in_eval_mode = True  # until a step shows otherwise
         self._cycle, self._backward = cycle, backward
         self._bare: dict[int, nn.Module] = {}  # by each hooked module's id; `nn.DataParallel` replicas share its hooks
-        self._after_hooks: dict[int, Attachment] = {}  # of those that have yet to end a training forward
         self._handled = 0  # the id of what the caller was already handling when the forward began
         self._evaluating = False
         self._no_grad_steps: set[int] = set()  # the latest with a forward in training mode without gradients
@@ -46,8 +45,7 @@ class ForwardWatch:
                 self._bare[id(module)] = bare(module)
                 before = module.register_forward_pre_hook(self._before_hook, with_kwargs=True, prepend=True)
                 after = module.register_forward_hook(self._after_hook, always_call=True)
-                self._after_hooks[id(module)] = Attachment(after)
-                cycle.on_close += [Attachment(before).remove, self._after_hooks[id(module)].remove]
+                cycle.on_close += [Attachment(before).remove, Attachment(after).remove]
 
     def _around_compiled(self, module: nn.Module, call: Any, *args: Any, **kwargs: Any) -> Any:
         self._cycle.enter(self._before, module, args, kwargs)
@@ -64,19 +62,12 @@ class ForwardWatch:
         if is_compiling() or (inner := self._bare.get(id(module))) is None or _is_tracing():
             return
         cycle = self._cycle
-        if cycle.skim.terse and not compiler_listens():
-            trains, pulse = inner.training and is_grad_enabled(), cycle.pulse
-            if trains:
-                cycle.under_way, cycle.timeline.phase, pulse.phase = True, UNSEEN, UNSEEN
-            else:
-                cycle.timeline.was_idle, cycle.timeline.phase, pulse.phase = True, IDLE, IDLE
-            pulse.at = pulse.clock()
-            return
         plain = self.inside is None and not compiler_listens() and _current_graph_task_id() == -1
         if cycle.light and plain and inner.training and is_grad_enabled():
             self.inside, self._handled = module, id(sys.exc_info()[1])
             self.evaluated = self._evaluating = False
-            cycle.run(cycle.skim.forward_begin, args, kwargs)
+            if not (cycle.skim.terse and cycle.skim.glance(args)):
+                cycle.run(cycle.skim.forward_begin, args, kwargs)
         else:
             cycle.enter(self._before, module, args, kwargs)
 
@@ -84,6 +75,9 @@ class ForwardWatch:
         if is_compiling() or module is not self.inside or _is_tracing():
             return
         cycle = self._cycle
+        if cycle.timeline.phase == UNSEEN and output is not None:
+            self.inside = None
+            return
         if not cycle.light or output is None or cycle.timeline.phase != FORWARD or compiler_listens():
             cycle.enter(self._after, module, output)
             return
@@ -132,5 +126,3 @@ class ForwardWatch:
             cycle.forward_end(output)
             if not cycle.light:
                 self._backward.follow(output)
-            if hook := self._after_hooks.pop(id(module), None):
-                cycle.skim.spare_hooks.add(hook)

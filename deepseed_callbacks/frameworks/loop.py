@@ -91,7 +91,9 @@ class Loop(Adapter):
     def _updated_hook(self, cycle: Cycle, index: int, owner: Any, optimizer: Any, args: Any, kwargs: Any) -> None:
         if not is_compiling() and optimizer is owner:
             self._stepped.add(index)
-            if not cycle.light:
+            if cycle.light:
+                cycle.under_way = True
+            else:
                 cycle.enter(cycle.update_end, index)
 
     def _before_update(self, cycle: Cycle, index: int) -> None:
@@ -121,8 +123,6 @@ class Loop(Adapter):
                 cycle.run(cycle.skim.only_micro_batch, loss)
             if not cycle.light:
                 cycle.run(self._prepare_step, cycle)
-            if self._responds:
-                self.respond()
         else:
             self._step(Outcome(loss, samples, tokens), updated)
 

@@ -60,11 +60,20 @@ class LightWatch:
         return (layer, math.isnan(value)) in self._habitual
 
     def _last_spoilt_layer(self) -> str | None:
-        """A bad gradient flows toward the input, so it began at the last layer whose weights it has reached."""
+        """A bad gradient flows toward the input, so it began at the last layer whose weights it has reached.
+
+        An infinity may be meant, as in a mask that is a parameter.
+        """
         layout = self._site.layout
         shards = (shard for index in range(len(layout.optimizers)) for shard in layout.weights(index))
-        bad = {shard.layer for shard in shards if (size := total(shard.tensor)) is not None and not size.isfinite()}
+        bad = {shard.layer for shard in shards if (size := total(shard.tensor)) is not None and size.isnan()}
         return next((name for name in reversed(self._site.layers.names) if name in bad), None)
+
+    def _first_trained_layer(self) -> str | None:
+        """Where spoilt weights show, whichever layer the bad gradient came from."""
+        layout = self._site.layout
+        trained = {layer for index in range(len(layout.optimizers)) for layer in layout.weights(index).layers}
+        return next((name for name in self._site.layers.names if name in trained), None)
 
     def step_end(self, step: Step) -> Callable[[], Finding] | Finding:
         """What to say if the loss is not finite. A function gives it once the step's slots can be read."""
@@ -78,7 +87,7 @@ class LightWatch:
                 return {"phase": "weights", "layer": spoilt}
             for layer, value, _ in outputs.non_finite():
                 if not self._is_habitual(layer, value):
-                    unsure = not self._site.device.at_hand
+                    unsure = not self._site.device.at_hand and layer == self._first_trained_layer()
                     return {"phase": "forward", "layer": layer, "value": str(value), "weights_unseen": unsure}
             return {"phase": "loss", "layers_seen": not output_seen, "output_seen": output_seen}
 

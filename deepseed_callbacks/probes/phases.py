@@ -53,7 +53,7 @@ class Timeline:
     def turn_idle(self) -> None:
         """The gap under way turns out not to be training time."""
         if self.phase == UNSEEN:
-            self.phase, self.was_idle = IDLE, True
+            self.phase, self._interrupted, self.was_idle = IDLE, UNSEEN, True
         elif self.phase == UNSPLIT:  # nothing marked where the training ended
             self.whole = False
             self.relabel(OTHER)

@@ -30,30 +30,30 @@ class Throughput(Probe):
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        self._micro: dict[str, list[Amount]] = {}
+        self.micro: dict[str, list[Amount]] = {}  # the counts of the micro-batch under way
         self._tokens_so_far = 0.0
         self._micros: list[dict[str, list[Amount]]] = []
         self.has_tokens = False  # whether those of the last step that was not light were known
 
     def forward_begin(self, step: Step, batch: Batch) -> None:
         # Further forwards in one micro-batch, as in a GAN or a siamese model, bring more tokens but no more samples.
-        if "samples" not in self._micro and batch.rows is not None:
+        if "samples" not in self.micro and batch.rows is not None:
             starts = batch.inputs.get("position_ids")
             packed = (
                 starts is not None and batch.mask is None and tuple(starts.shape) == batch.shape and batch.rows == 1
             )
-            self._micro["samples"] = [batch.rows]
+            self.micro["samples"] = [batch.rows]
             if packed and starts is not None:
-                self._micro["samples"] = [step.keep(torch.count_nonzero(starts == 0).clamp(min=1))]
+                self.micro["samples"] = [step.keep(torch.count_nonzero(starts == 0).clamp(min=1))]
         if (tokens := batch.tokens(step)) is not None:
-            self._micro.setdefault("tokens", []).append(tokens)
-            self._micro.setdefault("positions", []).append(batch.positions)
+            self.micro.setdefault("tokens", []).append(tokens)
+            self.micro.setdefault("positions", []).append(batch.positions)
 
     def abandon(self, step: Step) -> None:
-        self._micro = {}
+        self.micro = {}
 
     def micro_end(self, step: Step, outcome: Outcome) -> None:
-        micro, self._micro = self._micro, {}
+        micro, self.micro = self.micro, {}
         if outcome.samples is not None:
             micro["samples"] = [step.keep_number(outcome.samples)]
         if outcome.tokens is not None:

@@ -14,7 +14,7 @@ _FROM_DISK = 64  # records in one read
 
 
 class Feed:
-    """`add` may be called from another thread than the rest."""
+    """`add` and `skip` may be called from another thread than the rest."""
 
     def __init__(self, segment: Segment | None = None) -> None:
         self.total = 0 if segment is None else segment.count()
@@ -35,13 +35,19 @@ class Feed:
         """Say where the records that are added also go."""
         self._cursor = Cursor(segment)
 
-    def add(self, record: Record, size: int, keep: bool = True) -> None:
+    def add(self, record: Record, size: int) -> None:
         with self._lock:
             self.total += 1
             self._recent.append((record, size))
             self._size += size
-            while self._recent and (self._size > _RECENT or not keep):
+            while self._recent and self._size > _RECENT:
                 self._size -= self._recent.popleft()[1]
+
+    def skip(self, count: int) -> None:
+        """Count records that nobody wants yet. The run log has them."""
+        with self._lock:
+            self.total, self._size = self.total + count, 0
+            self._recent.clear()
 
     def take(self) -> list[tuple[int, Record]]:
         """Some of the next records, each with its place from 1. `taken` moves unless there are none yet."""

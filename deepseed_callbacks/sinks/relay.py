@@ -46,29 +46,35 @@ class Relay(SinkWorker):
         self._look()
 
     @property
-    def _wanted(self) -> bool:
+    def wanted(self) -> bool:
         return self._tracker.joined or (self._tracker.named and self._decided)
 
     @property
     def unfinished(self) -> int:
-        if not self._wanted:
+        if not self.wanted:
             return 0
         return self._feed.total if self._courier is None else self._courier.unsent + self._feed.lost
 
     def send(self, record: Record, size: int) -> None:
-        self._feed.add(record, size, keep=self._tracker.joined or self._tracker.named)
-        self._step = max(self._step, record.step)
+        self.send_all([record], size)
 
     def send_all(self, records: Sequence[Record], size: int) -> None:
-        for record in records:
-            self.send(record, size)
+        if self._tracker.joined or self._tracker.named:
+            for record in records:
+                self._feed.add(record, size)
+        else:
+            self._feed.skip(len(records))
+        self._step = max(self._step, records[-1].step)
 
     def wake(self) -> None:
-        if self._wanted:
+        if self.wanted:
             super().wake()
 
-    def at_step_end(self, step: int) -> None:
+    def follow(self, step: int) -> None:
         self._tracker.step = step
+
+    def at_step_end(self, step: int) -> None:
+        self.follow(step)
         if not self._tracker.settled:
             self._look()
             self._tracker.settled |= self._tracker.named
@@ -92,7 +98,7 @@ class Relay(SinkWorker):
         title, unsent = self._tracker.title, self.unfinished
         if unsent:
             self._facts.count_dropped(self.name, unsent)
-        if unsent or (self._wanted and self._feed.total and not self._whole):
+        if unsent or (self.wanted and self._feed.total and not self._whole):
             lacking = f"{unsent} records are unsent" if unsent else "the last charts are unsent"
             command = f"deepseed sync {shlex.quote(self._meta['log_dir'])} --to {self._tracker.key}"
             self._guard.warn(f"{title} did not get the whole run: {lacking}. To send them: {command}", command)
@@ -111,12 +117,12 @@ class Relay(SinkWorker):
 
     def begin(self) -> None:
         """Wait to learn whose run it is. The import and the opening then count as start-up, not as a step's cost."""
-        while not (self._wanted or self._stopping):
+        while not (self.wanted or self._stopping):
             self._wake.wait(self._period_s)
         self.handle([])
 
     def handle(self, items: list[Record]) -> None:
-        if self._wanted and not self._completed.is_set():
+        if self.wanted and not self._completed.is_set():
             with self._tracker.in_use:  # an earlier opening may still be stuck in a call
                 self._guard.attempt(str(self._topic), self._turn, hold=True)
 

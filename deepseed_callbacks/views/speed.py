@@ -33,25 +33,23 @@ def throughput(history: History, choices: Choices) -> Chart:
     unit = "samples" if "throughput/samples_per_s" in known and "throughput/tokens_per_s" not in known else "tokens"
     longest = max(len(run.history.times) for run in runs_shown(history, choices))
     width = 10 if longest < 2000 else 100 if longest < 50_000 else 1000
-    counted, timed = (len(history.scalars.get(key, ())) for key in (f"throughput/{unit}_per_s", "time/step_ms"))
-    note = f"Steps are short, so {unit} are counted on {counted:,} of {timed:,}, which the counting slows a little."
-    notes = [note] if 0 < 2 * counted < timed else []
-    smooth = (f"Mean of the last {width:,} {'counted' if notes else 'steps'}", partial(moving_average, width=width))
+    smooth = (f"Mean of the last {width:,} steps", partial(moving_average, width=width))
     plot.panel(f"{unit.capitalize()} per second", "%{y:,.5~r}", rangemode="tozero", tickformat=",~r")
     plot.add(f"throughput/{unit}_per_s", "Each step", smooth=smooth)
-    return plot.chart(f"Throughput in {unit}", "The whole job's, without evaluation and checkpoint saves.", notes=notes)
+    return plot.chart(f"Throughput in {unit}", "The whole job's, without evaluation and checkpoint saves.")
 
 
 def step_time(history: History, choices: Choices) -> Chart:
     title, theme = of_model("Step time", history, choices), choices.theme
     keys = [key for key in (*_PHASES, "time/step_ms", "time/comm_ms") if history.scalars.get(key)]
     if not set(keys) & set(_PHASES):
-        plot = Plot(history, choices).panel("Time (ms)", rangemode="tozero").add("time/step_ms", "Step")
-        return plot.chart(title, notes=[f"Not split into phases. {why_missing(history, *_PHASES)}"])
+        return _unsplit(title, f"Not split into phases. {why_missing(history, *_PHASES)}", history, choices)
     steps, parts = aligned({key: history.scalars[key].arrays() for key in keys})
     shown, whole = visible(steps, choices.window), parts.get("time/step_ms", np.full(len(steps), np.nan))
     steps, whole = steps[shown], whole[shown]
     parts = {key: values[shown] for key, values in parts.items()}
+    if "time/backward_ms" in parts and np.isnan(parts["time/backward_ms"]).all():
+        return _unsplit(title, "No step in the zoom was split into phases.", history, choices)
     heads = _keep_samples(history, steps, parts)
     stretches = len(heads) if len(heads) <= choices.points * 2 // 3 else choices.points // 3
     starts = heads[np.arange(stretches) * len(heads) // stretches]
@@ -109,6 +107,11 @@ def step_time(history: History, choices: Choices) -> Chart:
         {"data": data, "layout": layout},
         notes=[note.strip() for note in (*notes, *rank_note(history))],
     )
+
+
+def _unsplit(title: str, why: str, history: History, choices: Choices) -> Chart:
+    plot = Plot(history, choices).panel("Time (ms)", rangemode="tozero").add("time/step_ms", "Step")
+    return plot.chart(title, notes=[why])
 
 
 def _keep_samples(history: History, steps: Steps, parts: dict[str, Floats]) -> Steps:

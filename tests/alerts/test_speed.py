@@ -55,14 +55,11 @@ def test_where_few_steps_are_timed_deep_ones_are_no_slowdown_and_a_real_one_is_f
     assert "forward time grew most, from 1 ms to 11 ms" in bench.only("slowdown").message
 
 
-@pytest.mark.parametrize(("samples", "steps"), [(32, [202]), (128, [])])
-def test_terse_steps_wait_for_an_ordinary_one_to_tell_a_slowdown_from_a_larger_batch(samples, steps):
-    def job(step):
-        ms, batch = (100, 32) if step <= 102 else (400, samples)
-        ordinary = times(backward=ms - 40) | {"throughput/samples_per_s": batch * 1000 / ms}
-        return ordinary if step % 100 == 0 or step < 20 else {"time/step_ms": ms}
-
-    assert [alert.step for alert in Bench().feed(job, 400).alerts] == steps
+def test_where_few_steps_have_a_wait_for_data_deep_ones_that_begin_epochs_are_no_bottleneck():
+    bench = Bench().feed(times(), 12)
+    for _ in range(40):
+        bench.feed({}, 63).feed(times(data=300), layers={"grad_norm": {"head": 1.0}})
+    assert bench.alerts == []
 
 
 def test_a_slow_creep_is_found_against_the_whole_past():

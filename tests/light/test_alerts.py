@@ -5,11 +5,11 @@ import pytest
 import torch
 from torch import nn
 
-from deepseed_callbacks import TrainingStopped
+from deepseed_callbacks import TrainingStopped, load_run, watch
 from tests.light.support import LIGHT, found, light_steps
 from tests.probes.test_finite import at_step, spoil_gradient
 from tests.simulated_gpu import SimulatedMachine
-from tests.support import Block, collate, llama, loss_of, mlp, text, watched
+from tests.support import Block, collate, llama, loss_of, mlp, text, train_step, watched
 
 ONES = torch.ones(2, 8)
 
@@ -27,7 +27,49 @@ def test_a_nan_in_forward_is_named_on_a_light_step(lighten, use_machine, on_gpu)
     spoil(model.model.layers[1].mlp, now)
     run = watched(model, batches, **LIGHT)
     assert found(run) == [("non_finite", 12, "model.layers.1")] and 12 in light_steps(run)
-    assert ("gradients were not read" in run.alerts[0].hint) == on_gpu
+    assert "first non-finite value in the output of" in run.alerts[0].message
+
+
+def test_on_a_gpu_the_first_layer_takes_no_blame_for_an_unseen_backward(lighten, use_machine):
+    lighten()
+    use_machine(SimulatedMachine()).cuda.keeps_up = True
+    model, (batches, now) = mlp(), at_step(11, 14)
+    model[3].register_forward_hook(lambda _, args, output: spoil_gradient(output) if now() else None)
+    run = watched(model, batches, **LIGHT)
+    assert found(run) == [("non_finite", 12, None)] and "or the gradients of step 11" in run.alerts[0].message
+
+
+def test_a_parameter_that_masks_takes_no_blame(lighten):
+    lighten()
+    model, (batches, now) = mlp(), at_step(12, 14)
+    model[-1].mask = nn.Parameter(torch.tensor([0, -math.inf]))
+    model[-1].register_forward_hook(lambda layer, args, output: output + layer.mask.exp().sum())
+    spoil(model[0], now)
+    assert found(watched(model, batches, **LIGHT)) == [("non_finite", 12, "0")]
+
+
+def test_a_job_that_gives_no_loss_takes_no_light_step(lighten):
+    lighten()
+    model, (batches, now) = mlp(), at_step(12, 14)
+    spoil(model[3], now)
+    with watch(model, optimizer := torch.optim.SGD(model.parameters(), lr=0.01), **LIGHT) as monitor:
+        for batch in batches:
+            train_step(model, optimizer, None, batch)
+            monitor.step()
+    assert found(load_run(monitor.log_dir)) == [("non_finite", 12, "3")]
+
+
+@pytest.mark.parametrize("watches", [True, False])
+def test_running_out_of_memory_in_a_forward_is_named_although_the_loop_goes_on(lighten, watches):
+    lighten(watches)
+    model = mlp()
+    with watch(model, optimizer := torch.optim.SGD(model.parameters(), lr=0.01), **LIGHT) as monitor:
+        for step in range(1, 15):
+            if step == 12:
+                with model[3].register_forward_hook(lambda *_: torch.empty(1 << 50)), pytest.raises(RuntimeError):
+                    model(torch.ones(64, 8))
+            train_step(model, optimizer, monitor, ONES)
+    assert found(load_run(monitor.log_dir)) == [("out_of_memory", 12, None)]
 
 
 def test_a_nan_from_an_unseen_backward_is_not_blamed_on_the_first_layers_forward(lighten):
@@ -70,10 +112,10 @@ def test_the_watch_is_back_on_the_steps_that_are_not_light(lighten):
 
 
 @pytest.mark.parametrize("watches", [True, False])
-def test_stop_acts_at_the_very_step(lighten, watches):
+def test_stop_acts_at_the_very_step_of_a_bad_gradient(lighten, watches):
     lighten(watches)
     model, (batches, now) = mlp(), at_step(12, 20)
-    spoil(model[3], now)
+    model[3].register_forward_hook(lambda _, args, output: spoil_gradient(output) if now() else None)
     with pytest.raises(TrainingStopped, match="step 12"):
         watched(model, batches, **LIGHT, on_alert="stop")
     assert len(list(batches)) == 8

@@ -4,7 +4,9 @@ import copy
 import math
 import pickle
 import time
+from types import SimpleNamespace
 
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -208,6 +210,69 @@ def test_terse_steps_are_timed_on_the_devices_clock(lighten, use_machine):
     scalars = load_run(monitor.log_dir).scalars
     assert scalars["time/step_ms"].tolist() == pytest.approx(range(1, 21))
     assert scalars["time/data_ms"].dropna().loc[9:].index.tolist() == [9, 17]
+
+
+@either_way
+def test_a_loss_read_on_the_host_keeps_its_place_among_steps_that_await_the_device(lighten, use_machine, watches):
+    lighten(watches)
+    cuda, model, steps = use_machine(SimulatedMachine()).cuda, mlp(), []
+    sink = SimpleNamespace(write=lambda record: steps.append(record.step))
+    with watch(model, optimizer := sgd(model), **LIGHT | {"sinks": [sink]}) as monitor:
+        for _ in range(20):
+            loss = train_step(model, optimizer, None, ONES)
+            cuda.catch_up()
+            monitor.step(loss.item())
+        cuda.keeps_up = True
+    assert steps == list(range(1, 21))
+
+
+def _with_a_target(model, x):
+    with torch.no_grad():
+        model(x)
+    return loss_of(model, x)
+
+
+CALLS = {
+    "plain": loss_of,
+    "by name": lambda model, x: model(input=x).sum(),
+    "twice": lambda model, x: loss_of(model, x) + loss_of(model, x[:1]),
+    "with a target": _with_a_target,
+    "in eval mode": lambda model, x: loss_of(model.eval(), x),
+    "by layer": lambda model, x: model[0](x).sum(),
+}
+
+
+@either_way
+@pytest.mark.parametrize("call", CALLS)
+def test_times_samples_and_logs_are_right_however_the_model_is_called(lighten, clock, watches, call):
+    def job(options):
+        torch.manual_seed(0)
+        model = nn.Sequential(Block(clock.sleep, 0.004, 0.002))
+        with watch(model, optimizer := sgd(model), **options) as monitor:
+            for step in range(1, 27):
+                clock.sleep(0.001)
+                loss = train_step(model, optimizer, None, torch.ones(1 + step % 3, 8), CALLS[call])
+                monitor.log({"mine": step})
+                monitor.step(loss)
+        return load_run(monitor.log_dir)
+
+    lighten(watches)
+    run, reference = (each.scalars for each in both(job))
+    keys = reference.columns.intersection(["mine", "train/loss", "time/step_ms", "throughput/samples_per_s"])
+    assert run["train/lr"].dropna().index.tolist() == [1, 2, 9, 17, 25] and len(keys) == 3 + (call != "by layer")
+    pd.testing.assert_frame_equal(run[keys], reference[keys])
+    pd.testing.assert_frame_equal(*(each.filter(like="time/").loc[[9, 17, 25]] for each in (run, reference)))
+
+
+def test_after_an_evaluation_among_terse_steps_a_hang_gets_no_more_patience(lighten):
+    lighten(watches=False)
+    model = mlp()
+    with watch(model, optimizer := sgd(model), **LIGHT) as monitor:
+        for _ in range(12):
+            train_step(model, optimizer, monitor, ONES)
+        with torch.no_grad():
+            model.eval()(ONES)
+        assert monitor._loop.cycle.skim.terse and monitor._loop.cycle.pulse.phase == "unseen"
 
 
 def test_light_steps_that_a_device_never_finishes_are_counted_as_dropped(lighten, use_machine, monkeypatch):

@@ -151,6 +151,20 @@ def test_a_run_that_the_user_opens_after_watch_is_joined_and_left_open(sinks, se
     assert run.info.status == "RUNNING" and ours(server.curves(run)) == expected(monitor.log_dir)
 
 
+@pytest.mark.parametrize("steps", [6, 14])
+def test_a_run_that_opens_among_light_steps_gets_every_step(server, no_charts, lighten, steps):
+    lighten(watches=False)
+    monitor, step = start(every="auto")
+    for number in range(1, steps + 1):
+        if number == 5:
+            mlflow.start_run()
+        step()
+    monitor.close()
+    (run,) = server.runs()
+    assert ours(server.curves(run)) == expected(monitor.log_dir)
+    assert list(expected(monitor.log_dir)["deepseed_train/loss"]) == list(range(1, steps + 1))
+
+
 def test_auto_catches_up_on_a_run_that_opens_late(server, no_charts):
     monitor, step = start(log_dir="run")
     step()

@@ -82,12 +82,6 @@ def test_throughput_is_in_samples_for_a_model_without_tokens(tmp_path):
     assert traces(chart)["Mean of the last 10 steps"]["y"] == pytest.approx(expected, rel=1e-4)
 
 
-def test_throughput_says_when_it_is_from_a_sample_of_the_steps(tmp_path):
-    columns = {"time/step_ms": [5.0] * 40, "throughput/samples_per_s": [190.0, None, None, None] * 10}
-    (note,) = speed.throughput(scalars(tmp_path, columns), DEFAULTS).notes
-    assert "samples are counted on 10 of 40" in note
-
-
 def test_phases_are_stacked_communication_is_not_and_a_stall_is_named(tmp_path):
     data = [1.0] * 5000
     data[3000] = 901.0
@@ -116,6 +110,13 @@ def test_among_light_steps_the_phases_come_from_the_ordinary_ones(tmp_path, ligh
     assert [set(traces(chart)[name]["y"]) for name in ("Data", "Forward", "Backward")] == [{1}, {4}, {10}]
     assert chart.subtitle == "Data 10% · Forward 30% · Backward 60%"
     assert f"Steps are short, so the bands come from 20 of {320 if light else 40}; the line, from all." in chart.notes
+
+
+def test_a_zoom_onto_light_steps_shows_their_time_and_no_shares(tmp_path):
+    columns = {"time/step_ms": [10.0] * 20, "time/data_ms": [1.0] * 20, "time/backward_ms": [9.0] + [None] * 19}
+    chart = speed.step_time(scalars(tmp_path, columns), Choices(window=(11, 14)))
+    assert "%" not in chart.subtitle and set(traces(chart)["Step"]["y"]) == {10}
+    assert chart.notes == ["No step in the zoom was split into phases."]
 
 
 def test_the_histogram_counts_an_outlier_without_drawing_it(tmp_path):
