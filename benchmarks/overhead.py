@@ -62,6 +62,9 @@ def table(title: str, make_job, others: list[Entrant], options, rounds: int) -> 
         background = (entrant.threads_s + entrant.children_s) / each.step_s
         claimed = "" if entrant.claimed is None else f"{entrant.claimed:.2%}"
         say(f"  {entrant.name:20}{each.median:>+12.2%}{cpu:>30}{wall:>30}{background:>12.2%}{claimed:>16}")
+    for entrant in entrants:
+        if isinstance(entrant.monitor, DeepSeed) and not entrant.monitor.governor.watches:
+            say(f"  {entrant.name} gave up the non-finite watch on its light steps.")
     return {name: max(each.cpu[0], each.wall[0]) for name, each in costs.items()}
 
 

@@ -15,7 +15,7 @@ _EXTRA_SHARE = 0.25  # of the budget, for work that a probe would like to do on 
 # A run's first steps are where most goes wrong, and they are too few to cost much.
 _BEFORE_LIGHT = 64
 _ALWAYS_WATCHED = 1024
-_WATCHED_BUDGETS = 2.0  # a NaN's origin cannot be found later, so its watch goes only beyond this many budgets
+_HIDDEN_BUDGETS = 2.0  # that the non-finite watch may take of the host's time, where a device can work meanwhile
 
 # When steps turn slower, a few deep steps in a row let the rules name the layer without waiting for the next interval.
 _CLOSE_LOOK_STEPS = 4
@@ -38,6 +38,7 @@ class Governor:
 
     def __init__(self, every: Literal["auto"] | int, budget: float, may_lighten: bool = False) -> None:
         self.watches = True  # whether light steps look for the origin of a NaN
+        self.device_overlaps = False
         self._every = every
         self._may_lighten = may_lighten and every == "auto"
         self._budget = budget * _HEADROOM
@@ -123,7 +124,8 @@ class Governor:
             self._interval, self._spacing = _interval(deep - plain, max(left, least)), 1
             return
         watched = _typical(self._light_cost_s[True]) + background
-        self.watches = self._steps < _ALWAYS_WATCHED or watched <= _WATCHED_BUDGETS * allowed
+        most = allowed * _HIDDEN_BUDGETS if self.device_overlaps else allowed
+        self.watches = self._steps < _ALWAYS_WATCHED or watched <= most
         light = _typical(self._light_cost_s[self.watches])
         each = max(allowed - background - light, least / 2) / 2
         self._interval = _interval(deep - light, each)

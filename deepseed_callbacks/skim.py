@@ -74,11 +74,13 @@ class Skim:
         self._watch = self._finite.light if site.governor.watches else None
         if self._watch is None:
             self._finite.light.rest()
+        else:
+            self._watch.begin()
         self._weighs = self._loss.has_weighed
         self.follows_forward = self._watch is not None or self._weighs
         self._scaled = site.layout.scaler is not None
         self._hooks_s = 2 * site.dispatch_s  # for the two that do too little to time it
-        self._at_hand = site.device.at_hand
+        self._at_hand, site.governor.device_overlaps = site.device.at_hand, site.device.runs_ahead
         self.terse = not (self.follows_forward or self._throughput.has_tokens or self._scaled)
         for hook in self.spare_hooks if self.terse else ():
             hook.pause()
@@ -230,8 +232,7 @@ class Skim:
             for hook in self.spare_hooks if terse else ():
                 hook.resume()
             cycle.end_stretch()
-        if self._watch is None:
-            self._finite.light.resume()
+        self._finite.light.resume()
         steps, cost_s, self._site.cost_s = cycle.done - self._first, self._site.cost_s, 0.0
         trained_s = self._timed_s + (steps - self._timed) * site.governor.typical_s
         site.governor.observe_light(steps, cost_s, trained_s, self._watch is not None)

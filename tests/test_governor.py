@@ -54,9 +54,10 @@ def test_such_looks_stay_a_small_part_of_the_cost_however_often_the_pace_changes
     assert len(steady) < len(_deep_steps(lambda step: 0.1 if step % 40 < 8 else 0.05, 50_000)) < 1.16 * len(steady)
 
 
-def _kinds(step_s, steps, watched_s=0.0002, unwatched_s=0.00005, every="auto"):
+def _kinds(step_s, steps, watched_s=0.0002, unwatched_s=0.00005, every="auto", on_gpu=False):
     """Each step's kind, where a deep one costs 15 ms and an ordinary one 1 ms. ``step_s`` is a function of the step."""
     governor, kinds = Governor(every, 0.01, may_lighten=True), []
+    governor.device_overlaps = on_gpu
     while (index := len(kinds)) < steps:
         deep = governor.is_deep(index)
         if not deep and kinds[-1] in ("deep", "ordinary") and (count := governor.light_steps(index)):
@@ -89,8 +90,11 @@ def test_ordinary_steps_keep_no_beat_that_an_epoch_could_share():
     assert len(places) > 100 and max(map(places.count, range(16))) < len(places) / 8
 
 
-def test_the_watch_is_kept_up_to_twice_the_budget():
-    assert "unwatched" not in _kinds(lambda _: 0.015, 5000)[1]
+@pytest.mark.parametrize(
+    ("step_s", "on_gpu", "kept"), [(0.03, False, True), (0.015, False, False), (0.015, True, True), (0.01, True, False)]
+)
+def test_the_watch_is_kept_within_the_budget_or_on_a_gpu_twice_that(step_s, on_gpu, kept):
+    assert ("unwatched" not in _kinds(lambda _: step_s, 5000, on_gpu=on_gpu)[1]) == kept
 
 
 def test_a_fixed_interval_takes_no_light_step():

@@ -61,7 +61,7 @@ class Finite(Probe):
         if self._shelf.entries:  # a second forward, or one whose result was dropped
             self._empty_shelf(harm=True)
         at_hand = self.site.device.at_hand and not self._follows_first
-        self._learning = at_hand and step.deep
+        self._learning = self._hooks.pairs.listening = at_hand and step.deep
         if at_hand and not self._follows_all:
             self._shelf.open()
 
@@ -104,6 +104,8 @@ class Finite(Probe):
         self._shelf.shut()
         if self._shelf.entries:
             self._empty_shelf(harm=not self._learning and not self._is_harmless(step, outcome))
+        if self._hooks.pairs.listening:
+            self._hooks.pairs.learn(self._shelf.lasting)
         self._learning = self._gradients_read = False
 
     def _is_harmless(self, step: Step, outcome: Outcome) -> bool:

@@ -14,7 +14,9 @@ from ..hooks import Attachment
 from ..tensors import first_tensor
 from ..wrappers import bare
 from .base import Site
+from .finite_pairs import Pairs
 from .finite_shelf import Shelf
+from .graph import in_backward
 
 See = Callable[[str, Any], None]
 
@@ -22,10 +24,10 @@ See = Callable[[str, Any], None]
 class _OutputHook:
     """`hooks.Hook`, cut down to what every layer can pay for on every step."""
 
-    __slots__ = ("_attachment", "_id", "_layer", "_module", "_see", "_shelf", "_site", "fired", "table", "trained")
-
-    def __init__(self, layer: str, module: nn.Module, see: See, shelf: Shelf, site: Site) -> None:
-        self._layer, self._module, self._see, self._shelf, self._site = layer, module, see, shelf, site
+    def __init__(self, layer: str, module: nn.Module, see: See, shelf: Shelf, pairs: Pairs, site: Site) -> None:
+        self.layer, self._module, self._see = layer, module, see
+        self._shelf, self._pairs, self._site = shelf, pairs, site
+        self.before: str | None = None  # a layer whose hook is resting, and whose output is this one's input
         self._attachment: Attachment | None = None
         self._id = -1
         self.table: Any = module._forward_hooks
@@ -35,17 +37,27 @@ class _OutputHook:
     def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
         if is_compiling() or module is not self._module:
             return
-        if self._layer in self._shelf.takes and self._shelf.put(self._layer, output):
-            self._site.cost_s += self._site.dispatch_s
-        elif not _is_tracing():
+        if self.layer in (shelf := self._shelf).takes:
+            if self.before is not None and args and not shelf.put(self.before, args[0]):
+                self._see(self.before, args[0])
+            if shelf.put(self.layer, output):
+                self._site.cost_s += self._site.dispatch_s
+                return
+        if not _is_tracing():
             self.fired = True
             self.trained |= is_grad_enabled()
-            self._see(self._layer, output)
+            if self._pairs.listening and not in_backward():
+                self._pairs.note(self.layer, args, output)
+            self._see(self.layer, output)
 
     def attach(self) -> None:
         if self._attachment is None:
             handle = self._module.register_forward_hook(self)
             self._attachment, self._id = Attachment(handle), handle.id
+
+    def has_pre_hooks(self) -> bool:
+        """One may replace the input, which is then no other layer's output."""
+        return bool(self._module._forward_pre_hooks)
 
     def go_last(self) -> None:
         """Another hook may replace the output, and then that is the layer's output."""
@@ -70,7 +82,7 @@ class OutputHooks:
     """Calls ``see(layer, output)`` after each call of each layer, unless the shelf takes the output."""
 
     def __init__(self, site: Site, see: See, shelf: Shelf) -> None:
-        layers = site.layers
+        layers, self.pairs = site.layers, Pairs()
         # Any hook switches off an encoder layer's fused kernel, so ours is there only while that layer is training.
         fused = {
             part: module
@@ -83,7 +95,7 @@ class OutputHooks:
         for layer in layers.layers:
             if layer.module is None or layer.compiled or isinstance(layer.module, torch.jit.ScriptModule):
                 continue
-            hook = _OutputHook(layer.name, layer.module, see, shelf, site)
+            hook = _OutputHook(layer.name, layer.module, see, shelf, self.pairs, site)
             if layer.module in fused:
                 self.passing.append((hook, fused[layer.module]))
             else:
@@ -91,9 +103,10 @@ class OutputHooks:
         for hook in self._lasting:
             hook.attach()
         self._tables = [hook.table for hook in self._lasting]
+        self._resting = 0
 
     def forward_begin(self) -> None:
-        if sum(map(len, self._tables)) > len(self._tables):
+        if sum(map(len, self._tables)) > len(self._tables) - self._resting:
             for hook in self._lasting:
                 hook.go_last()
         for hook, encoder in self.passing:
@@ -109,8 +122,19 @@ class OutputHooks:
         for hook in self._lasting:
             hook.rest()
 
+    def pair_up(self) -> bool:
+        """Rest the hooks whose layers' outputs another hook can see. Whether there are any."""
+        hooks = {hook.layer: hook for hook in self._lasting if hook.trained}
+        for layer, earlier in self.pairs.before.items():
+            if layer in hooks and earlier in hooks and not hooks[layer].has_pre_hooks():
+                hooks[layer].before, self._resting = earlier, self._resting + 1
+                hooks[earlier].rest()
+        return self._resting > 0
+
     def resume(self) -> None:
+        self._resting = 0
         for hook in self._lasting:
+            hook.before = None
             hook.resume()
 
     def close(self) -> None:

@@ -26,8 +26,11 @@ class LightWatch:
     ) -> None:
         self._site, self._hooks, self._shelf, self._outputs, self._habitual = site, hooks, shelf, outputs, habitual
         self._spoilt: str | None = None  # the last layer whose weights were not finite before this step's update
-        self._output_seen = False
+        self._output_seen = self._paired = False
         self.rest, self.resume = hooks.rest, hooks.resume
+
+    def begin(self) -> None:
+        self._paired = self._hooks.pair_up()
 
     def forward_begin(self) -> None:
         self._hooks.forward_begin()
@@ -45,7 +48,8 @@ class LightWatch:
             return
         finite = _is_finite(output)
         self._output_seen |= finite is True
-        if finite:
+        # With a layer left out, a bad input need not be the output of the one that usually comes before.
+        if finite or (self._paired and not self._ran_in_order()):
             shelf.clear()
             return
         fresh = False
@@ -55,6 +59,10 @@ class LightWatch:
                 fresh = fresh or not (math.isfinite(size := float(value)) or self._is_habitual(layer, size))
         if fresh:
             self._spoilt = self._spoilt or self._last_spoilt_layer()
+
+    def _ran_in_order(self) -> bool:
+        ran = [layer for layer, _, _ in self._shelf.entries]
+        return ran == [layer for layer in self._hooks.pairs.order or () if layer in ran or layer in self._shelf.lasting]
 
     def _is_habitual(self, layer: str, value: float) -> bool:
         return (layer, math.isnan(value)) in self._habitual

@@ -24,12 +24,12 @@ class Shelf:
     def __init__(self) -> None:
         self.takes: frozenset[str] = frozenset()  # the layers whose outputs need no sum now
         self.entries: list[tuple[str, Tensor, int]] = []  # layer, output, and its version
-        self._lasting: frozenset[str] = frozenset()
+        self.lasting: frozenset[str] = frozenset()
         self._room, self._detaches = _ROOM, True
 
     def open(self, briefly: bool = False) -> None:
         """``briefly`` is until the forward ends, and so long an output's graph lives anyway."""
-        self.takes, self._detaches = self._lasting, not briefly
+        self.takes, self._detaches = self.lasting, not briefly
 
     def shut(self) -> None:
         self.takes, self._detaches = _NONE, True
@@ -68,7 +68,7 @@ class Shelf:
             for layer, output, version in self.entries
             if not _intact(output, version) or output.untyped_storage().nbytes() > 2 * output.nbytes  # a small view
         }
-        self._lasting = frozenset(layer for layer, _, _ in self.entries) - spoilt
+        self.lasting = frozenset(layer for layer, _, _ in self.entries) - spoilt
         self.clear()
 
     def take(self) -> Iterator[tuple[str, Tensor]]:
