@@ -208,7 +208,9 @@ def main() -> None:
     torch.autograd.set_multithreading_enabled(False)  # keeps a GPU's backward on the thread that is timed
     card = host_name() if options.device == "cpu" else torch.cuda.get_device_name(options.device)
     say(f"{card}, one thread, torch {torch.__version__}")
-    for name in options.parts or PARTS:
+    for name in sorted(
+        options.parts or PARTS, key=list(PARTS).index
+    ):  # memory first: later, freed heap would hide ours
         with (
             contextlib.redirect_stdout(io.StringIO()),
             contextlib.redirect_stderr(io.StringIO()),
