@@ -124,9 +124,8 @@ class Governor:
             self._interval, self._spacing = _interval(deep - plain, max(left, least)), 1
             return
         watched = _typical(self._light_cost_s[True]) + background
-        # A NaN's origin cannot be found later, so its watch may use the headroom too.
-        most = allowed / _HEADROOM * (_HIDDEN_BUDGETS if self.device_overlaps else 1)
-        self.watches = self._steps < _ALWAYS_WATCHED or watched + least / 2 <= most
+        most = allowed * _HIDDEN_BUDGETS if self.device_overlaps else allowed
+        self.watches = self._steps < _ALWAYS_WATCHED or watched <= most
         light = _typical(self._light_cost_s[self.watches])
         each = max(allowed - background - light, least / 2) / 2
         self._interval = _interval(deep - light, each)
