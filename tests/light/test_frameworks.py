@@ -1,3 +1,5 @@
+import itertools
+
 import lightning
 import pytest
 import torch
@@ -6,8 +8,9 @@ from torch.utils.data import DataLoader
 from deepseed_callbacks import DeepSeedLightningCallback, load_run
 from tests.frameworks.test_lightning import QUIET, language_model
 from tests.frameworks.test_trainer import train
-from tests.light.support import COUNTED, LIGHT, NEVER_LIGHT, assert_same, light_steps
-from tests.support import Block, assert_same_weights, text
+from tests.light.support import COUNTED, LIGHT, NEVER_LIGHT, assert_same, found, light_steps
+from tests.probes.test_finite import spoil_gradient
+from tests.support import Block, assert_same_weights, llama, text
 
 pytestmark = pytest.mark.parametrize("watches", [True, False])
 
@@ -20,6 +23,16 @@ def test_the_trainer_gives_the_same_numbers(lighten, watches, accumulation):
     assert_same(run, reference, [*COUNTED, "train/grad_norm", "eval/loss", "progress/fraction"])
     assert run.scalars[["time/step_ms", "time/data_ms"]].notna().all().all() and 12 not in light_steps(run)
     assert_same_weights(trainer.model, other.model)
+
+
+def test_the_trainers_gradient_norm_gives_a_nan_in_backward_its_step(lighten, watches):
+    lighten(watches)
+    model, steps = llama(), itertools.count(1)
+    model.model.layers[1].mlp.register_forward_hook(
+        lambda _, args, out: spoil_gradient(out) if next(steps) == 6 else None
+    )
+    _, run = train(model, LIGHT, max_steps=8)
+    assert found(run) == [("non_finite", 6, None)] and 6 in light_steps(run)
 
 
 def test_a_checkpoint_saved_in_a_stretch_has_the_tokens_so_far(lighten, watches):
