@@ -67,7 +67,8 @@ class Skim:
         site, now = self._site, self._clock()
         if not self._sound or site.insistent or not self._loss.was_given:  # only a loss shows harm on a light step
             return False
-        self._first, self._last, self._ends_at = self._cycle.done, last, now + _LONGEST_STRETCH_S
+        self._first, self._last = self._cycle.done, last
+        self._ends_at = now + min(_LONGEST_STRETCH_S, site.next_reading_s)
         self._ended_at, self._send_at = now, now + _SEND_EVERY_S
         self._timed, self._timed_s = 0, 0.0  # the steps without a pause, on the host's clock
         self._finite.lighten()

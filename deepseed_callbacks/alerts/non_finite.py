@@ -26,7 +26,7 @@ _UNWATCHED = (
     "watch them on every step."
 )
 _LIGHT = " That step was too short for its gradients to be read; with a fixed interval, such as every=1000, they are."
-_ANY = "A bad gradient from any layer spoils this one's weights." + _LIGHT
+_ANY = "A bad gradient from any layer can do this." + _LIGHT
 _ROUGH = " This was not a deep step, so it may have begun in the layer after; every=1 makes sure."
 
 
@@ -85,8 +85,9 @@ class NonFinite(Rule):
         elif finding["phase"] == "forward":
             message, hint = f"first non-finite value in the output of {layer} (forward{where})", _FORWARD
         elif finding["phase"] == "weights":
-            message = f"the weights of {layer} are not finite, most likely from a gradient at step {record.step - 1}"
-            hint = _BACKWARD + _LIGHT
+            whose = f"the weights of {layer}" if layer else "the weights"
+            message = f"{whose} are not finite, most likely from a gradient at step {record.step - 1}"
+            hint = _BACKWARD + _LIGHT if layer else _ANY
         elif finding["phase"] == "loss":
             message, hint = f"the loss is {loss} (forward{where})", _UNSEEN
             if finding.get("layers_seen"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -54,6 +55,7 @@ class Site:
     listeners: dict[tuple[str, bool], list[tuple[Probe, Callable[..., object]]]] = field(default_factory=dict)
     probes: dict[type[Probe], Probe] = field(default_factory=dict)
     insistent: set[Probe] = field(default_factory=set)  # those that need the coming steps not to be light
+    next_reading_s: float = math.inf  # how soon one needs another step that is not light
     cost_s: float = 0.0  # our time on the training thread, since a step was last charged with it
     dispatch_s: float = 0.0  # what is added to that for each hook that is called
     autocast: torch.dtype | None = None

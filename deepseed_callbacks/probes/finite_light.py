@@ -25,7 +25,7 @@ class LightWatch:
         self, site: Site, hooks: OutputHooks, shelf: Shelf, outputs: Sums, habitual: set[tuple[str, bool]]
     ) -> None:
         self._site, self._hooks, self._shelf, self._outputs, self._habitual = site, hooks, shelf, outputs, habitual
-        self._spoilt: str | None = None  # the last layer whose weights were not finite before this step's update
+        self._spoilt: Finding | None = None  # if weights were not finite before this step's update
         self._output_seen = self._paired = False
         self.rest, self.resume = hooks.rest, hooks.resume
 
@@ -58,7 +58,7 @@ class LightWatch:
                 self._outputs.add(layer, value)
                 fresh = fresh or not (math.isfinite(size := float(value)) or self._is_habitual(layer, size))
         if fresh:
-            self._spoilt = self._spoilt or self._last_spoilt_layer()
+            self._spoilt = self._spoilt or self._spoilt_weights()
 
     def _ran_in_order(self) -> bool:
         ran = [layer for layer, _, _ in self._shelf.entries]
@@ -67,15 +67,20 @@ class LightWatch:
     def _is_habitual(self, layer: str, value: float) -> bool:
         return (layer, math.isnan(value)) in self._habitual
 
-    def _last_spoilt_layer(self) -> str | None:
+    def _spoilt_weights(self) -> Finding | None:
         """A bad gradient flows toward the input, so it began at the last layer whose weights it has reached.
 
-        An infinity may be meant, as in a mask that is a parameter.
+        Clipping spreads it to all of an optimizer's layers, and then none is named. An infinity may be a mask.
         """
-        layout = self._site.layout
-        shards = (shard for index in range(len(layout.optimizers)) for shard in layout.weights(index))
-        bad = {shard.layer for shard in shards if (size := total(shard.tensor)) is not None and size.isnan()}
-        return next((name for name in reversed(self._site.layers.names) if name in bad), None)
+        layout, names = self._site.layout, self._site.layers.names
+        for index in range(len(layout.optimizers)):
+            shards = layout.weights(index)
+            bad = {shard.layer for shard in shards if (size := total(shard.tensor)) is not None and size.isnan()}
+            if bad:
+                trained = [name for name in names if name in shards.layers]
+                last = next((name for name in reversed(trained) if name in bad), None)
+                return {"phase": "weights", "layer": None if trained[-1:] == [last] else last}
+        return None
 
     def _first_trained_layer(self) -> str | None:
         """Where spoilt weights show, whichever layer the bad gradient came from."""
@@ -92,7 +97,7 @@ class LightWatch:
 
         def find() -> Finding:
             if spoilt:
-                return {"phase": "weights", "layer": spoilt}
+                return spoilt
             for layer, value, _ in outputs.non_finite():
                 if not self._is_habitual(layer, value):
                     unsure = not self._site.device.at_hand and layer == self._first_trained_layer()

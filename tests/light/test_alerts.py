@@ -6,6 +6,8 @@ import torch
 from torch import nn
 
 from deepseed_callbacks import TrainingStopped, load_run, watch
+from deepseed_callbacks.governor import Governor
+from deepseed_callbacks.probes.kernel import Memory
 from tests.light.support import LIGHT, found, light_steps
 from tests.probes.test_finite import at_step, spoil_gradient
 from tests.simulated_gpu import SimulatedMachine
@@ -79,6 +81,17 @@ def test_a_nan_from_an_unseen_backward_is_not_blamed_on_the_first_layers_forward
     run = watched(model, batches, **LIGHT)
     assert found(run) == [("non_finite", 12, "3")]
     assert run.alerts[0].message == "step 12: the weights of 3 are not finite, most likely from a gradient at step 11"
+
+
+def test_where_clipping_has_spread_a_bad_gradient_no_layer_is_blamed(lighten):
+    lighten()
+    model, (batches, now) = mlp(), at_step(11, 14)
+    model[3].register_forward_hook(lambda _, args, output: spoil_gradient(output) if now() else None)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    optimizer.register_step_pre_hook(lambda *_: [nn.utils.clip_grad_norm_(model.parameters(), 1.0), None][1])
+    run = watched(model, batches, optimizer=optimizer, **LIGHT)
+    assert found(run) == [("non_finite", 12, None)]
+    assert run.alerts[0].message == "step 12: the weights are not finite, most likely from a gradient at step 11"
 
 
 def test_a_nan_in_the_loss_alone_is_said_to_be(lighten):
@@ -155,3 +168,15 @@ def test_a_suspect_parameter_is_followed_on_every_step_until_it_is_named(lighten
     model[0].register_forward_hook(lambda _, args, output: output.detach() if step[0] > 10 else None)
     run = watched(model, (ONES for step[0] in range(1, 31)), **LIGHT)
     assert found(run) == [("no_gradient", 26, "0")] and light_steps(run)[-5:] == [16, 27, 28, 29, 30]
+
+
+@pytest.mark.parametrize(("growth", "ordinary"), [(0, [129, 257]), (1e6, [129, 135, 141])])
+def test_growing_memory_is_read_often_enough_to_name_a_leak_soon(lighten, clock, monkeypatch, growth, ordinary):
+    lighten()
+    step = [0]
+    monkeypatch.setattr(Governor, "is_deep", lambda self, index: index < 2)
+    monkeypatch.setattr(Governor, "light_steps", lambda self, index: -index % 128 if index > 8 else 0)
+    monkeypatch.setattr(Memory, "read", lambda self: (1e9 + growth * max(step[0] - 100, 0), 0))
+    run = watched(nn.Sequential(Block(clock.sleep, 0.045)), (ONES for step[0] in range(1, 261)), **LIGHT)
+    assert run.scalars["train/lr"].dropna().loc[20:].index.tolist()[:3] == ordinary
+    assert [(alert.kind, alert.step) for alert in run.alerts] == ([("memory_leak", 171)] if growth else [])
