@@ -60,7 +60,7 @@ class Examiner:
         if self._running is not None:  # it raised, which the pipeline has reported; the others go on without it
             self._rules.remove(self._running)
             self._by_keys.clear()
-        self._run.contention.note(signals)
+        self._run.contention.note(record.step, signals)
         self._apply(record, signals)
         return self._take()
 

@@ -117,6 +117,7 @@ class Slowdown(Rule):
     # Shares of the time spent waiting for a core. Shared cores also run slower, which the wait does not show.
     BUSY, CROWDED = 0.1, 0.4
     BUSY_TIMES = 2.0  # must be left unexplained on a busy machine; on a crowded one nothing can be told
+    HEARD_S, PATIENCE_S = 0.5, 10.0  # light steps do not tell of that wait, so the alert gives the others time to
     LEAST_MS = 2.0
     HISTORY = 64  # blocks, spread evenly over the run
 
@@ -128,7 +129,7 @@ class Slowdown(Rule):
         self._stride = self._count = 1
         self._runs = [(0, 0.0)] * len(self.LEVELS)  # blocks and seconds at each level
         self._named: str | None = None  # the severity, during an episode
-        self._calm = 0
+        self._calm = self._calm_until = 0  # blocks in a row, and the last step of the latest
 
     def examine(self, record: Record, signals: Signals) -> None:
         if "time/forward_ms" in record.scalars and not record.layers:
@@ -151,9 +152,12 @@ class Slowdown(Rule):
             if blocks >= least_blocks and lasted >= least_s:
                 due = due or lasted
         if due and self._named != "warning":
-            self._name(record.step, pace, usual, due)
+            heard_s = self.run.contention.seconds_after(self._calm_until)
+            if heard_s is None or heard_s >= self.HEARD_S or due >= self.PATIENCE_S:
+                self._name(record.step, pace, usual, min(due, heard_s or due))
         self._calm = 0 if any(blocks for blocks, _ in self._runs) else self._calm + 1
         if self._calm:
+            self._calm_until = record.step
             self._remember(pace)
             self._named = None if self._calm >= 10 else self._named
 

@@ -79,6 +79,18 @@ def test_a_busy_machine_is_noted_without_a_warning():
     assert alert.severity == "info" and "66% of the time" in alert.message
 
 
+@pytest.mark.parametrize(("waited_s", "severity"), [(0.198, "info"), (0.0, "warning")])
+def test_among_light_steps_a_slowdown_waits_to_hear_whether_the_machine_is_busy(waited_s, severity):
+    slow = times(3, 90, 180, 24, 3)
+    bench = (
+        Bench().feed(times(), 92, signals={0: {"waited": [0.0, 0.1]}}).feed(light(times()), 10).feed(light(slow), 25)
+    )
+    bench.feed(slow, signals={0: {"waited": [waited_s * 26, 8.8]}})
+    assert bench.alerts == []
+    alert = bench.feed(slow, 10, signals={0: {"waited": [waited_s, 0.3]}}).only("slowdown")
+    assert (alert.step, alert.severity) == (132, severity)
+
+
 def test_a_slowdown_beyond_what_a_busy_machine_explains_is_a_warning():
     bench = Bench().feed(times(), 102).feed(times(forward=530), 30, signals={0: {"waited": [0.18, 0.6]}})
     assert bench.only("slowdown").severity == "warning"
