@@ -15,7 +15,8 @@ class Contention:
     def note(self, step: int, signals: Mapping[int, Mapping[str, Any]]) -> None:
         for rank, said in signals.items():
             if "waited" in said:
-                self._samples[rank].append((self._last.get(rank, 0), *said["waited"]))
+                waited, elapsed = said["waited"]
+                self._samples[rank].append((self._last.get(rank, 0), waited, elapsed))
                 self._last[rank] = step
 
     def seconds_after(self, step: int) -> float | None:
