@@ -107,9 +107,8 @@ def medium(options) -> None:
     else:
         title = "Llama, 12 layers of width 1024, batch 4 x 512"
         make_job = partial(jobs.llama, options.device, 12, 1024, (4, 512))
-    judge(
-        "defaults", table(title, make_job, [Entrant("DeepSeed", DeepSeed)], options, options.rounds)["DeepSeed"], 0.01
-    )
+    costs = table(title, make_job, [Entrant("DeepSeed", DeepSeed)], options, options.rounds)
+    judge("defaults", costs["DeepSeed"], 0.01)
 
 
 def short(options) -> None:
@@ -208,9 +207,8 @@ def main() -> None:
     torch.autograd.set_multithreading_enabled(False)  # keeps a GPU's backward on the thread that is timed
     card = host_name() if options.device == "cpu" else torch.cuda.get_device_name(options.device)
     say(f"{card}, one thread, torch {torch.__version__}")
-    for name in sorted(
-        options.parts or PARTS, key=list(PARTS).index
-    ):  # memory first: later, freed heap would hide ours
+    # Memory comes first, since the heap that another part frees would hide ours.
+    for name in sorted(options.parts or PARTS, key=list(PARTS).index):
         with (
             contextlib.redirect_stdout(io.StringIO()),
             contextlib.redirect_stderr(io.StringIO()),

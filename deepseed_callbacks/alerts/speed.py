@@ -102,7 +102,8 @@ class _Pace(NamedTuple):
     phases: tuple[float, ...]
 
 
-def _work(scalars: Mapping[str, float]) -> float | None:
+def _work(record: Record) -> float | None:
+    scalars = record.scalars
     rate = scalars.get("throughput/tokens_per_s") or scalars.get("throughput/samples_per_s")
     real = 1 - scalars.get("throughput/padding_fraction", 0.0)
     return rate * scalars["time/step_ms"] / 1000 / real if rate and real else None
@@ -141,7 +142,7 @@ class Slowdown(Rule):
         middle = block[_BLOCK // 2 - 1]
         split = middle.scalars if "time/forward_ms" in middle.scalars else {**self._split, **middle.scalars}
         phases = tuple(split.get(key, 0.0) for key in _PHASE_KEYS)
-        pace = _Pace(middle.scalars["time/step_ms"], _work(middle.scalars), phases)
+        pace = _Pace(middle.scalars["time/step_ms"], _work(middle), phases)
         usual = sorted(self._past, key=attrgetter("step_ms"))[(len(self._past) - 1) // 2] if self._past else pace
         times = self._times(pace, usual)
         seconds = sum(each.scalars["time/step_ms"] for each in block) / 1000 * max(steps / (_BLOCK - 1), 1)

@@ -55,7 +55,7 @@ class Loop(Adapter):
         if accelerator is not None:
             host = accelerate.host(accelerator, host.start_step)
         cycle = self.open(model, optimizers, host, scaler)
-        self._optimizers, self._responds = len(cycle.site.layout.optimizers), cycle.delivery.responder.acts
+        self._optimizers = len(cycle.site.layout.optimizers)
         self._engine = EngineWatch.of(cycle, partial(self._stepped.add, 0))
         self._backward = BackwardWatch(cycle, self._engine)
         self._forwards = ForwardWatch(cycle, self._backward)
@@ -132,7 +132,7 @@ class Loop(Adapter):
         cycle.enter(self._end_micro_batch, cycle, outcome, updated)
         if self._micro_batches > _MOST_MICRO_BATCHES:
             self.close()  # the step would grow without bound
-        if not cycle.under_way and self._responds:
+        if not cycle.under_way and cycle.delivery.responder.acts:
             self.respond()
 
     def _end_micro_batch(self, cycle: Cycle, outcome: Outcome, updated: bool | None) -> None:

@@ -100,7 +100,8 @@ def step_time(history: History, choices: Choices) -> Chart:
     )
     lengths = np.diff(starts, append=len(steps))
     sums = {band.name: np.nansum(band.values * lengths) for band in stack}
-    shares = [f"{name} {part / sum(sums.values()):.0%}" for name, part in sums.items() if sum(sums.values())]
+    total = sum(sums.values())
+    shares = [f"{name} {part / total:.0%}" for name, part in sums.items() if total]
     return Chart(
         title,
         " · ".join(shares),
