@@ -61,7 +61,7 @@ class Cycle:
         self.site.callback = self._callback
         self.batches, self.settings = BatchReader(layout.model), Settings(self.site)
         self._roster = Roster(self.site, guard)
-        self.tracer = Tracer(self.site, self._roster.emit, self.enter)
+        self.tracer = Tracer(self.site, self._roster.emit, self.run)
         self._clock = machine.clock
         self._busy = False
         self._dispatch = DispatchMeter(machine.clock)
@@ -105,18 +105,15 @@ class Cycle:
         if self.closed or self._busy:  # busy: a function mode has seen our own torch calls
             return
         self._busy, started, pulse = True, self._clock(), self.pulse
-        if self.site.device.runs_ahead:
-            event, args = self._unless_capturing, (event, args)
         try:
-            self.guard.attempt("following the training step", event, *args)
+            if not ((device := self.site.device).runs_ahead and device.capturing()):
+                event(*args)
+        except Exception as error:  # noqa: BLE001
+            self.guard.caught("following the training step", error)
         finally:
             self._busy = False
             pulse.at, pulse.phase = self._clock(), self.timeline.phase
             self.site.cost_s += pulse.at - started + self.site.dispatch_s
-
-    def _unless_capturing(self, event: Callable[..., object], args: tuple[Any, ...]) -> None:
-        if not self.site.device.capturing():
-            event(*args)
 
     def _callback(self, probe: Probe, work: Callable[..., object]) -> Callable[..., None]:
         return partial(self.enter, self._roster.call, probe, work)
@@ -340,6 +337,8 @@ class Cycle:
         device = self.site.device
         self.step = Step(self.done + 1, self.site.governor.is_deep(self.steps_taken), self.site.machine)
         self.under_way, self.forward_seen, self._updating = False, False, None
+        if not self.step.deep:
+            self.site.layout.forget()
         # What we do between two steps is not the wait for data.
         self.timeline = Timeline(device, device.mark(), DATA) if boundary is None else Timeline(device, boundary, OTHER)
 

@@ -40,7 +40,7 @@ class Governor:
         self.watches = True  # whether light steps look for the origin of a NaN
         self.device_overlaps = False
         self._every = every
-        self._may_lighten = may_lighten and every == "auto"
+        self.may_lighten = may_lighten and every == "auto"
         self._budget = budget * _HEADROOM
         self._step_s: deque[float] = deque(maxlen=31)
         self._light_cost_s: dict[bool, deque[float]] = {True: deque(maxlen=7), False: deque(maxlen=7)}  # by `watches`
@@ -120,7 +120,7 @@ class Governor:
         plain, deep = _typical(self._plain_cost_s), _typical(self._deep_cost_s)
         background, least = self._background_s / self._steps, allowed * _LEAST_SHARE
         left = allowed - background - plain
-        if left >= least or not self._may_lighten:
+        if left >= least or not self.may_lighten:
             self._interval, self._spacing = _interval(deep - plain, max(left, least)), 1
             return
         watched = _typical(self._light_cost_s[True]) + background

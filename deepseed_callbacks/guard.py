@@ -32,17 +32,21 @@ class Guard:
         """
         try:
             work(*args)
-        except Exception as error:
-            if self.strict and not hold:
-                raise
-            fault = f"{type(error).__name__}: {error}"
-            if self.strict:
-                self._held = self._held or error
-            else:
-                log.debug("DeepSeed: %s failed", topic, exc_info=True)
-                self.warn(f"{topic} failed ({fault}). Training is not affected.", topic)
-            return fault
+        except Exception as error:  # noqa: BLE001
+            return self.caught(topic, error, hold)
         return None
+
+    def caught(self, topic: str, error: Exception, hold: bool = False) -> str:
+        """The rest of `attempt`, for a caller that runs too often to pay for the call."""
+        if self.strict and not hold:
+            raise error
+        fault = f"{type(error).__name__}: {error}"
+        if self.strict:
+            self._held = self._held or error
+        else:
+            log.debug("DeepSeed: %s failed", topic, exc_info=error)
+            self.warn(f"{topic} failed ({fault}). Training is not affected.", topic)
+        return fault
 
     def raise_held(self) -> None:
         error, self._held = self._held, None

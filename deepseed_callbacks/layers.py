@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from itertools import repeat
 
 from torch import Tensor, nn
 
@@ -62,11 +61,6 @@ class LayerMap:
 
     def name_of(self, parameter: object) -> str:
         return self._parameter_names.get(id(parameter), "")
-
-    def labels(self, parameters: Sequence[object]) -> tuple[Iterator[str], Iterator[str]]:
-        """The `owner` and the `name_of` each of many."""
-        ids = list(map(id, parameters))
-        return map(self._owners.get, ids, repeat(OUTSIDE)), map(self._parameter_names.get, ids, repeat(""))
 
     def owner(self, parameter: object) -> str:
         """The first layer that holds the parameter."""

@@ -5,19 +5,25 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import _len_torch_dispatch_stack
+from torch.linalg import vector_norm
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
 # The CPU's norm adds in fp32 along a few lanes: 0.2% off on 33M elements. Norms of rows are exact to 1e-7.
 _CPU_ROW = 2048
 _CPU_SHORTEST_ROW = 64
 _CPU_LARGEST_PLAIN = 8192  # twice as many equal values come out 1e-5 off
+_CPU_LARGEST_ROUGH = 1 << 16  # so many come out 6e-5 off if they are equal, and 1e-6 if they are random
 _AS_IT_IS = nullcontext()
 _PLAIN = {Tensor, torch.nn.Parameter}
+
+# For `map`, which goes through a model's tensors in half the time of a Python loop.
+GRADIENT, VERSION = attrgetter("grad"), attrgetter("_version")
 
 
 def tensors_in(value: Any, depth: int = 4) -> list[torch.Tensor]:
@@ -94,34 +100,37 @@ def real_values(tensor: torch.Tensor) -> torch.Tensor:
 
 def _shrunk(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """A short tensor with the same L2 norm as a long one on the CPU."""
-    if tensor.numel() <= _CPU_LARGEST_PLAIN:
-        return tensor
     if _CPU_SHORTEST_ROW <= tensor.shape[-1] <= _CPU_ROW and tensor.is_contiguous():
-        return _shrunk(torch.linalg.vector_norm(tensor, dim=-1, dtype=dtype), dtype)
-    values = flat(tensor)
-    whole = values.numel() // _CPU_ROW * _CPU_ROW
-    if whole == values.numel():
-        rows = torch.linalg.vector_norm(values.view(-1, _CPU_ROW), dim=1, dtype=dtype)
+        rows = vector_norm(tensor, 2, -1, dtype=dtype)
     else:
-        rows = torch.cat(
-            [torch.linalg.vector_norm(values[:whole].view(-1, _CPU_ROW), dim=1, dtype=dtype), values[whole:]]
-        )
-    return _shrunk(rows, dtype)
+        values = flat(tensor)
+        whole = values.numel() // _CPU_ROW * _CPU_ROW
+        rows = vector_norm(values[:whole].view(-1, _CPU_ROW), 2, -1, dtype=dtype)
+        if whole < values.numel():
+            rows = torch.cat([rows, values[whole:]])
+    return rows if rows.numel() <= _CPU_LARGEST_PLAIN else _shrunk(rows, dtype)
 
 
-def norms(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    """The L2 norm of each tensor, taken in at least fp32 by one fused call. They share a device and a dtype."""
+def norms(tensors: Sequence[torch.Tensor], rough: bool = False) -> torch.Tensor:
+    """The L2 norm of each tensor, taken in at least fp32 by one fused call. They share a device and a dtype.
+
+    On a CPU five digits are right at the least, or four if ``rough``, which takes about half as long.
+    """
     dtype = torch.promote_types(tensors[0].dtype, torch.float32)
     with torch.no_grad():
         if tensors[0].is_cpu:
-            tensors = [each if each.numel() <= _CPU_LARGEST_PLAIN else _shrunk(each, dtype) for each in tensors]
+            most = _CPU_LARGEST_ROUGH if rough else _CPU_LARGEST_PLAIN
+            tensors = [each if each.numel() <= most else _shrunk(each, dtype) for each in tensors]
         return torch.stack(torch._foreach_norm(list(tensors), 2, dtype=dtype))
 
 
 def norm(tensor: torch.Tensor) -> torch.Tensor:
-    """`norms`, for one detached tensor."""
-    dtype = torch.promote_types(tensor.dtype, torch.float32)
-    return torch.linalg.vector_norm(_shrunk(tensor, dtype) if tensor.is_cpu else tensor, dtype=dtype)
+    """A rough one of `norms`, for one detached real tensor."""
+    dtype = torch.float64 if tensor.dtype is torch.float64 else torch.float32
+    if tensor.is_cpu and tensor.numel() > _CPU_LARGEST_ROUGH:
+        tensor = _shrunk(tensor, dtype)
+    size: Tensor = vector_norm(tensor, dtype=dtype)
+    return size
 
 
 def storages(tensors: Sequence[torch.Tensor]) -> set[torch.UntypedStorage]:

@@ -81,7 +81,7 @@ def lighten(monkeypatch):
             return index < 2 or index % 16 == 0 if self._every == "auto" else is_deep(self, index)
 
         monkeypatch.setattr(Governor, "is_deep", deep)
-        monkeypatch.setattr(Governor, "light_steps", lambda self, index: -index % 8 if self._may_lighten else 0)
+        monkeypatch.setattr(Governor, "light_steps", lambda self, index: -index % 8 if self.may_lighten else 0)
         monkeypatch.setattr(Governor, "_plan", lambda self: setattr(self, "watches", watches))
         monkeypatch.setattr("deepseed_callbacks.skim._LONGEST_STRETCH_S", 1e9)
 

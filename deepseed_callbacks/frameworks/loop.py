@@ -171,8 +171,7 @@ class Loop(Adapter):
         if not cycle.step.deep:
             self._backward.release()
             return
-        layout = cycle.site.layout
-        self._backward.hold(each for index in range(len(layout.optimizers)) for each in layout.trainable(index))
+        self._backward.hold()
         if not self._forwards.seen:  # the layers may be called without the model
             cycle.attach()
 

@@ -61,7 +61,8 @@ class Finite(Probe):
         if self._shelf.entries:  # a second forward, or one whose result was dropped
             self._empty_shelf(harm=True)
         at_hand = self.site.device.at_hand and not self._follows_first
-        self._learning = self._hooks.pairs.listening = at_hand and step.deep
+        self._learning = at_hand and step.deep and self.site.options.every != 1  # for the steps between
+        self._hooks.pairs.listening = self._learning and self.site.governor.may_lighten
         if at_hand and not self._follows_all:
             self._shelf.open()
 

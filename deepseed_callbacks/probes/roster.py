@@ -77,13 +77,22 @@ class Roster:
                 if getattr(type(probe), event) is not getattr(Probe, event) and (step.deep or not probe.deep_only)
             ]
         for probe, work in listeners:
-            self.call(probe, work, step, *args)
+            try:
+                work(step, *args)
+            except Exception as error:  # noqa: BLE001
+                self._retire(probe, error)
 
     def call(self, probe: Probe, work: Callable[..., object], *args: Any) -> None:
         """Run a probe's code, unless it has been retired."""
-        topic = self._topics.get(probe)
-        if topic and (fault := self._guard.attempt(topic, work, *args)):
-            self._explain(type(probe), fault)
+        try:
+            if probe in self._topics:
+                work(*args)
+        except Exception as error:  # noqa: BLE001
+            self._retire(probe, error)
+
+    def _retire(self, probe: Probe, error: Exception) -> None:
+        if topic := self._topics.get(probe):
+            self._explain(type(probe), self._guard.caught(topic, error))
             del self._topics[probe]
             self._listeners.clear()
             self._guard.attempt(topic, probe.close)

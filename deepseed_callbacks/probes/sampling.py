@@ -20,7 +20,9 @@ Outline = tuple[tuple[str, ...], tuple[int, ...], tuple[float, ...]]  # of a gro
 class Plan(NamedTuple):
     """How a group of like tensors is sampled. Within a stretch of the sample, every element counts the same."""
 
-    picks: list[tuple[int, int, int]]  # a tensor's place in the group, how many elements, their stride
+    places: list[int]  # of the tensors in the group, in the sample's order
+    counts: list[tuple[int]]  # of the elements taken from each
+    strides: list[tuple[int]]
     sizes: list[int]  # of the stretches
     layers: list[str]
     shares: list[float]  # what a stretch's sum of squares is multiplied by
@@ -53,11 +55,13 @@ def _plan(group: Outline, wanted: dict[str, float]) -> Plan:
     stretches: dict[tuple[str, int, float], list[tuple[int, int]]] = {}
     for place, (layer, size, share) in enumerate(zip(*group, strict=True)):
         stretches.setdefault((layer, _stride(size, wanted[layer]), share), []).append((place, size))
-    plan = Plan([], [], [], [], {layer for layer, stride, _ in stretches if stride > 1})
+    plan = Plan([], [], [], [], [], [], {layer for layer, stride, _ in stretches if stride > 1})
     for (layer, stride, share), members in stretches.items():
-        picks = [(place, -(-size // stride), stride) for place, size in members]
-        plan.picks.extend(picks)
-        plan.sizes.append(sum(count for _, count, _ in picks))
+        counts = [-(-size // stride) for _, size in members]
+        plan.places.extend(place for place, _ in members)
+        plan.counts.extend((count,) for count in counts)
+        plan.strides.extend([(stride,)] * len(members))
+        plan.sizes.append(sum(counts))
         plan.layers.append(layer)
         plan.shares.append(share * sum(size for _, size in members) / plan.sizes[-1])
     return plan

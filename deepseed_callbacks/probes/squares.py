@@ -10,10 +10,9 @@ import torch
 
 from ..sharding.shards import Shard, Shards
 from ..step import Slot, Step
-from ..tensors import norms, real_values
+from ..tensors import VERSION, norms, real_values
 
 _KIND = attrgetter("device", "dtype", "layout")
-_VERSION = attrgetter("_version")
 
 
 def alike(shards: Shards) -> list[Shards]:
@@ -32,7 +31,7 @@ def alike(shards: Shards) -> list[Shards]:
 
 def stamp(shards: Shards) -> list[int]:
     """Changes when one of the tensors is replaced, or changed in place."""
-    return [*map(id, shards.tensors), *map(_VERSION, shards.tensors)]
+    return [*map(id, shards.tensors), *map(VERSION, shards.tensors)]
 
 
 class Squares:

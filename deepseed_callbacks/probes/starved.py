@@ -5,7 +5,10 @@ from __future__ import annotations
 import re
 from collections import Counter
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
+
+from torch import Tensor
 
 from ..reading import Reading
 from ..sharding.layout import Layout
@@ -70,11 +73,10 @@ class Starved(Probe):
         if not gradients and type(layout) is not Layout:
             return  # an engine may keep them where they cannot be read
         weights = layout.weights(optimizer)
-        layers = {
-            name: layer
-            for layer, tensor, name in zip(weights.layers, weights.tensors, weights.names, strict=True)
-            if name and tensor.numel() and (step.deep or name in self._suspects)
-        }
+        layers = dict(compress(zip(weights.names, weights.layers, strict=True), map(Tensor.numel, weights.tensors)))
+        layers.pop("", None)  # those outside the model
+        if not step.deep:
+            layers = {name: layers[name] for name in self._suspects if name in layers}
         then, squares = step.notes.get((Gradients, optimizer), (None, None))
         if then is None or then != stamp(gradients):  # they have been clipped, or cleared, since backward
             squares = Squares.of(gradients.where([name in layers for name in gradients.names]))

@@ -32,10 +32,10 @@ def takes_fast_path(module: nn.Module) -> bool:
 
 
 class Tracer:
-    def __init__(self, site: Site, emit: Callable[..., None], enter: Callable[..., None]) -> None:
+    def __init__(self, site: Site, emit: Callable[..., None], run: Callable[..., None]) -> None:
         self._site, self._emit = site, emit
         self._hooks = [
-            Around(layer.module, partial(enter, self._before, layer), partial(enter, self._after, layer))
+            Around(layer.module, partial(run, self._before, layer), partial(run, self._after, layer))
             for layer in site.layers.layers
             if layer.module is not None and not layer.compiled
         ]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..reading import OUTSIDE, Reading
 from ..sharding.shards import Shards
@@ -26,14 +27,15 @@ class _Before(NamedTuple):
 def _sample(tensors: Sequence[torch.Tensor], plan: Plan) -> torch.Tensor:
     """A copy of the chosen elements."""
     with torch.no_grad():
-        tensors = [tensor if tensor.is_contiguous() else flat(tensor) for tensor in tensors]
-        return torch.cat([tensors[place].as_strided((count,), (stride,)) for place, count, stride in plan.picks])
+        if not all(map(Tensor.is_contiguous, tensors)):
+            tensors = list(map(flat, tensors))
+        return torch.cat(list(map(Tensor.as_strided, map(tensors.__getitem__, plan.places), plan.counts, plan.strides)))
 
 
 def _change(tensors: Sequence[torch.Tensor], plan: Plan, old: torch.Tensor) -> torch.Tensor:
     """How far each stretch of the sample has moved."""
     change = _sample(tensors, plan).to(torch.promote_types(old.dtype, torch.float32)).sub_(old)
-    return norms(change.split_with_sizes(plan.sizes))
+    return norms(change.split_with_sizes(plan.sizes), rough=True)
 
 
 class Weights(Probe):
@@ -48,7 +50,7 @@ class Weights(Probe):
 
     def _shards(self, optimizer: int) -> Shards:
         shards = self.site.layout.weights(optimizer)
-        return shards.where([layer != OUTSIDE for layer in shards.layers])
+        return shards.where([layer != OUTSIDE for layer in shards.layers]) if OUTSIDE in shards.layers else shards
 
     def update_begin(self, step: Step, optimizer: int) -> None:
         if optimizer in self._before:
@@ -61,7 +63,7 @@ class Weights(Probe):
         current = self.site.layout.whole and all(isinstance(group.tensors[0], torch.nn.Parameter) for group in groups)
         before = _Before(Squares(), groups if current else None, [], plans(outlines, len(self.site.layers.names)))
         for group, plan in zip(groups, before.plans, strict=True):
-            before.norms.take(norms(group.tensors), group.layers, group.shares)
+            before.norms.take(norms(group.tensors, rough=True), group.layers, group.shares)
             before.samples.append(_sample(group.tensors, plan))
         self._before[optimizer] = before
 

@@ -68,7 +68,19 @@ class FsdpLayout(Layout):
         meshes = (each.device_mesh for each in self.parameters() if is_a(each, "DTensor"))  # type: ignore[attr-defined]
         return next((_indexed(torch.device(mesh.device_type)) for mesh in meshes), super().device())
 
-    def shards(self, parameters: Sequence[torch.Tensor], tensors: Sequence[Any]) -> Shards:
+    def weights(self, optimizer: int) -> Shards:
+        parameters = self.trainable(optimizer)
+        return self._shards(parameters, parameters)
+
+    def gradients(self, optimizer: int) -> Shards:
+        parameters = self.trainable(optimizer)
+        return self._shards(parameters, [parameter.grad for parameter in parameters])
+
+    def _stored_gradients(self) -> list[Any]:
+        return [getattr(each, "_local_tensor", each) for each in super()._stored_gradients()]
+
+    def _shards(self, parameters: Sequence[torch.Tensor], tensors: Sequence[Any]) -> Shards:
+        """The local shards in ``tensors``, which are the parameters or their gradients, or None for no gradient."""
         pairs = zip(parameters, tensors, strict=True)
         return Shards.of(shard for each, tensor in pairs if tensor is not None for shard in self._split(each, tensor))
 
@@ -111,7 +123,7 @@ class FsdpLayout(Layout):
             return None
         parameters = self.parameters()
         on_host = self.device().type != "cpu" and any(each.is_cpu for each in parameters)
-        ranks = round(max(self.shards(parameters, parameters).shares, default=1 / self.world_size) * self.world_size)
+        ranks = round(max(self._shards(parameters, parameters).shares, default=1 / self.world_size) * self.world_size)
         stage = 3 if ranks > 1 else 0
         width = max(parameters, key=torch.Tensor.numel).element_size()
         return {

@@ -7,23 +7,18 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parameter import is_lazy
 
 from ..hooks import Wraps
 from ..layers import LayerMap
-from ..tensors import tensors_in
+from ..tensors import GRADIENT, VERSION, tensors_in
 from ..wrappers import chain, is_a, parameters_of
+from .trainees import Trainees, built
 from .scaler import Scaler
 from .shards import Shard, Shards
 
 
 def modules_that_are(model: nn.Module, *class_names: str) -> list[Any]:
     return [module for module in model.modules() if any(is_a(module, name) for name in class_names)]
-
-
-def _built(parameters: list[Any]) -> list[torch.Tensor]:
-    """Without those of lazy modules that have yet to run."""
-    return parameters if set(map(type, parameters)) <= {nn.Parameter} else [p for p in parameters if not is_lazy(p)]
 
 
 def _state_of(optimizer: Any) -> list[torch.Tensor]:
@@ -53,6 +48,7 @@ class Layout:
         self.world_size = world_size
         self.scaler: Scaler | None = None
         self.use_scaler(scaler)
+        self._trainees: dict[int, Trainees] = {}  # by optimizer
 
     def prepare(self) -> None:
         """Look the model over, once."""
@@ -88,7 +84,7 @@ class Layout:
         return next((place for place in places if place.type not in ("cpu", "meta")), torch.device("cpu"))
 
     def parameters(self) -> list[torch.Tensor]:
-        return _built(parameters_of(self.model))
+        return built(parameters_of(self.model))
 
     def sizes(self) -> list[tuple[int, bool]]:
         """Each parameter's whole number of elements, and whether it trains."""
@@ -96,32 +92,42 @@ class Layout:
 
     def trainable(self, optimizer: int) -> list[torch.Tensor]:
         """The parameters that an optimizer updates. One that two share goes to the first."""
-        parameters = self._parameters_of(optimizer)
-        unique = dict(zip(map(id, parameters), parameters, strict=True))
-        for index in range(optimizer):
-            for parameter in self._parameters_of(index):
-                unique.pop(id(parameter), None)
-        return [parameter for parameter in unique.values() if parameter.requires_grad]
+        return self._trainees_of(optimizer).parameters
 
-    def _parameters_of(self, optimizer: int) -> list[torch.Tensor]:
-        return _built([each for group in self.optimizers[optimizer].param_groups for each in group["params"]])
+    def _trainees_of(self, optimizer: int) -> Trainees:
+        listed = [self._listed(index) for index in range(optimizer + 1)]
+        known = self._trainees.get(optimizer)
+        if known is None or not known.is_current(listed):
+            known = self._trainees[optimizer] = Trainees(listed, self.layers)
+        return known
+
+    def forget(self) -> None:
+        """Hold no parameter that the job may replace before the next deep step."""
+        self._trainees.clear()
+
+    def _listed(self, optimizer: int) -> list[torch.Tensor]:
+        listed: list[torch.Tensor] = []
+        for group in self.optimizers[optimizer].param_groups:
+            listed += group["params"]
+        return listed
 
     def shard(self, parameter: torch.Tensor, tensor: torch.Tensor, share: float = 1.0) -> Shard:
         return Shard(self.layers.owner(parameter), tensor, share, self.layers.name_of(parameter))
 
-    def shards(self, parameters: Sequence[torch.Tensor], tensors: Sequence[Any]) -> Shards:
-        """The local shards in ``tensors``, which are the parameters or their gradients, or None for no gradient."""
-        layers, names = self.layers.labels(parameters)
-        shards = Shards(tuple(layers), tensors, (1.0,) * len(tensors), tuple(names))
-        return shards.where([tensor is not None for tensor in tensors])
-
     def weights(self, optimizer: int) -> Shards:
-        parameters = [] if self.limit else self.trainable(optimizer)
-        return self.shards(parameters, parameters)
+        return Shards() if self.limit else self._trainees_of(optimizer).weights
 
     def gradients(self, optimizer: int) -> Shards:
-        parameters = [] if self.limit else self.trainable(optimizer)
-        return self.shards(parameters, [parameter.grad for parameter in parameters])
+        return Shards() if self.limit else self._trainees_of(optimizer).gradients()
+
+    def gradient_stamp(self) -> list[Any]:
+        """Changes when a backward makes or adds to a gradient that an optimizer will use."""
+        gradients = self._stored_gradients()
+        return [*map(id, gradients), *map(VERSION, gradients)]
+
+    def _stored_gradients(self) -> list[Any]:
+        listed = (self._listed(index) for index in range(len(self.optimizers)))
+        return [each for parameters in listed for each in map(GRADIENT, parameters) if each is not None]
 
     def learning_rate(self) -> float | torch.Tensor | None:
         rate: float | torch.Tensor | None = self.optimizers[0].param_groups[0].get("lr")
@@ -142,15 +148,14 @@ class Layout:
     def holdings(self) -> Iterator[tuple[str, list[torch.Tensor]]]:
         """The tensors of training state, by category. A storage counts for the first that names it."""
         parameters = self.parameters()
-        unique = dict(zip(map(id, parameters), parameters, strict=True))
         for index in range(len(self.optimizers)):
-            unique.update((id(each), each) for each in self._parameters_of(index))
-        parameters = list(unique.values())
+            parameters += built(self._listed(index))
+        parameters = list(dict(zip(map(id, parameters), parameters, strict=True)).values())
         yield "parameters", parameters
         for parameter in parameters:
             if type(parameter) is not nn.Parameter and (quantized := getattr(parameter, "quant_state", None)):
                 yield "parameters", tensors_in(vars(quantized))  # bitsandbytes keeps its scales beside the weight
-        yield "gradients", [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
+        yield "gradients", [gradient for gradient in map(GRADIENT, parameters) if gradient is not None]
         for optimizer in self.optimizers:
             local = optimizer.optim if is_a(optimizer, "ZeroRedundancyOptimizer") else optimizer
             yield "optimizer", _state_of(local)
