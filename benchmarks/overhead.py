@@ -3,7 +3,7 @@
     pip install '.[benchmarks]'
     python benchmarks/overhead.py [--device cuda] [--rounds N] [PART ...]
 
-It needs Linux and a quiet machine. All parts together take about a quarter of an hour.
+It needs Linux and a quiet machine. All parts together take about half an hour.
 """
 
 from __future__ import annotations
@@ -27,13 +27,15 @@ import psutil
 import torch
 
 from benchmarks import overhead_jobs as jobs
-from benchmarks.overhead_monitors import Bare, DeepSeed, EmptyHooks, Floor, TraceMl, WandbWatch
-from benchmarks.overhead_race import Entrant, cost, race
+from benchmarks import overhead_trainers as trainers
+from benchmarks.overhead_monitors import Bare, DeepSeed, EmptyHooks, Floor, SameReads, TraceMl, WandbWatch
+from benchmarks.overhead_race import Cost, Entrant, cost, race
 from deepseed_callbacks import watch
 from deepseed_callbacks.hardware import host_name
 
 # Named sinks, since "auto" would join the run of `wandb.watch`. They are what it picks when there is no tracker.
 APART = partial(DeepSeed, sinks=["tensorboard", "console"])
+LLAMA = "Llama, 12 layers of width 128, batch 2 x 64"
 PEERS = (
     ("wandb.watch", WandbWatch, "wandb", 12),
     ("traceml-ai", TraceMl, "traceml_ai", 2),
@@ -48,10 +50,10 @@ def judge(what: str, value: float, most: float, form: str = "{:.2%}") -> None:
     say(f"  {'met   ' if value <= most else 'MISSED'}  {what}: {form.format(value)}, against {form.format(most)}")
 
 
-def table(title: str, make_job, others: list[Entrant], options, rounds: int) -> dict[str, float]:
-    """Print a race's results, and give each entrant's cost: the larger of its CPU and wall time."""
-    bare = Entrant("bare", Bare)
-    entrants = [Entrant("bare again", Bare), *others]
+def table(title: str, make_job, others: list[Entrant], options, rounds: int, loop=Bare) -> dict[str, Cost]:
+    """Print a race's results, and give each entrant's cost."""
+    bare = Entrant("bare", loop)
+    entrants = [Entrant("bare again", loop), *others]
     race(make_job, [bare, *entrants], options.device, rounds, options.alone)
     costs = {entrant.name: cost(entrant, bare) for entrant in entrants}
     say(f"\n{title}: {costs['bare again'].step_s * 1000:.1f} ms a step, {rounds} rounds")
@@ -65,29 +67,40 @@ def table(title: str, make_job, others: list[Entrant], options, rounds: int) -> 
     for entrant in entrants:
         if isinstance(entrant.monitor, DeepSeed) and not entrant.monitor.governor.watches:
             say(f"  {entrant.name} gave up the non-finite watch on its light steps.")
-    return {name: max(each.cpu[0], each.wall[0]) for name, each in costs.items()}
+    return costs
 
 
 def peers(options) -> None:
     others = [Entrant("DeepSeed", APART), Entrant("DeepSeed, every=1", partial(APART, every=1), 4)]
-    others.append(Entrant("a norm per block", Floor, 4))
+    others += [Entrant("a norm per block", Floor, 4), Entrant("the same reads", SameReads, 4)]
     for name, kind, package, one_round_in in PEERS:
         if find_spec(package):
             others.append(Entrant(name, kind, one_round_in))
         else:
             say(f"{name} is left out, since {package} is not installed.")
-    title = "Llama, 12 layers of width 128, batch 2 x 64"
-    costs = table(title, partial(jobs.llama, options.device), others, options, options.rounds)
-    judge("defaults", costs["DeepSeed"], 0.01)
-    judge("every=1", costs["DeepSeed, every=1"], 0.1)
-    if find_spec("lightning"):
-        from benchmarks.overhead_lightning import recipe_costs
+    costs = table(LLAMA, partial(jobs.llama, options.device), others, options, options.rounds)
+    judge("defaults", costs["DeepSeed"].most, 0.01)
+    judge("every=1", costs["DeepSeed, every=1"].most, 0.1)
+    if "wandb.watch" in costs:
+        judge("every=1, as a share of wandb.watch", costs["DeepSeed, every=1"].share_of(costs["wandb.watch"]), 0.1)
 
-        shares = recipe_costs(partial(jobs.llama, options.device), options.device)
-        costs["Lightning's recipe"] = median(shares)
-        say(f"  Lightning's recipe, in its Trainer: {median(shares):+.0%} ({shares[1]:+.0%}, {shares[-2]:+.0%})")
-    for name in costs.keys() & {"wandb.watch", "Lightning's recipe"}:
-        judge(f"every=1, as a share of {name}", costs["DeepSeed, every=1"] / costs[name], 0.1)
+
+def _inside(host: str, loop, ours, options, *more: Entrant) -> dict[str, Cost]:
+    others = [Entrant("DeepSeed", ours), Entrant("DeepSeed, every=1", partial(ours, every=1), 4), *more]
+    costs = table(f"{LLAMA}, in {host}", partial(jobs.llama, options.device), others, options, options.rounds, loop)
+    judge("defaults", costs["DeepSeed"].most, 0.01)
+    judge("every=1", costs["DeepSeed, every=1"].most, 0.1)
+    return costs
+
+
+def trainer(options) -> None:
+    _inside("the Hugging Face Trainer", trainers.BareTrainer, trainers.DeepSeedInTrainer, options)
+
+
+def lightning(options) -> None:
+    recipe = Entrant("Lightning's recipe", trainers.LightningRecipe, 12)
+    costs = _inside("Lightning", trainers.BareLightning, trainers.DeepSeedInLightning, options, recipe)
+    judge("every=1, as a share of the recipe", costs["DeepSeed, every=1"].share_of(costs[recipe.name]), 0.1)
 
 
 def _size_for(step_s: float, make_job, sizes) -> int:
@@ -108,7 +121,7 @@ def medium(options) -> None:
         title = "Llama, 12 layers of width 1024, batch 4 x 512"
         make_job = partial(jobs.llama, options.device, 12, 1024, (4, 512))
     costs = table(title, make_job, [Entrant("DeepSeed", DeepSeed)], options, options.rounds)
-    judge("defaults", costs["DeepSeed"], 0.01)
+    judge("defaults", costs["DeepSeed"].most, 0.01)
 
 
 def short(options) -> None:
@@ -118,7 +131,7 @@ def short(options) -> None:
     title = f"Perceptron, 4 layers of width 256, batch {rows}"
     others = [Entrant("DeepSeed", DeepSeed), Entrant("empty hooks", EmptyHooks)]
     costs = table(title, partial(make_job, rows), others, options, options.rounds)
-    judge("defaults", costs["DeepSeed"], 0.02)
+    judge("defaults", costs["DeepSeed"].most, 0.02)
 
 
 def _added_s(make_job, options, rounds: int, **settings) -> float:
@@ -190,7 +203,7 @@ def deep_memory(options) -> None:
     judge("added", (deep - bare) / 1e6, max(state / 100, 64e6) / 1e6, "{:.1f} MB")
 
 
-PARTS = {part.__name__: part for part in (memory, deep_memory, hooks, depth, short, medium, peers)}
+PARTS = {part.__name__: part for part in (memory, deep_memory, hooks, depth, short, medium, trainer, lightning, peers)}
 
 
 def main() -> None:

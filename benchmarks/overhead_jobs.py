@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import nn
@@ -15,6 +15,7 @@ class Job:
     optimizer: torch.optim.Optimizer
     loss: Callable[[], torch.Tensor]
     blocks: list[nn.Module]
+    inputs: dict[str, torch.Tensor] = field(default_factory=dict)  # for a Trainer, which calls the model itself
 
     def step(self) -> torch.Tensor:
         loss = self.loss()
@@ -39,7 +40,7 @@ def llama(device: str, layers: int = 12, width: int = 128, batch: tuple[int, int
     ids = torch.randint(1000, batch, device=device)
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6)  # so slow that every step does the same work
-    return Job(model, optimizer, lambda: model(**inputs).loss, list(model.model.layers))
+    return Job(model, optimizer, lambda: model(**inputs).loss, list(model.model.layers), inputs)
 
 
 def perceptron(device: str, layers: int = 4, width: int = 256, rows: int = 128) -> Job:

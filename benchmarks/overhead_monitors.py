@@ -17,6 +17,9 @@ from deepseed_callbacks import watch
 from deepseed_callbacks.devices import Machine
 from deepseed_callbacks.frameworks.adapter import Adapter
 from deepseed_callbacks.hooks import at_backward_end, exits
+from deepseed_callbacks.layers import LayerMap
+from deepseed_callbacks.probes.sampling import plans
+from deepseed_callbacks.tensors import first_tensor
 
 
 class Bare:
@@ -38,8 +41,11 @@ class DeepSeed(Bare):
         # Its clock leaves out the others' turns, which it would take for training time.
         machine = Machine(lambda: time.perf_counter() - self.paused_s)
         with mock.patch.object(Adapter, "make_machine", lambda _: machine):
-            self.monitor = stack.enter_context(watch(job.model, job.optimizer, log_dir=folder, **options))
-        self.governor = self.monitor._loop.cycle.site.governor
+            self.governor = self.start(folder, stack, **options).cycle.site.governor
+
+    def start(self, folder: str, stack: ExitStack, **options) -> Adapter:
+        self.monitor = stack.enter_context(watch(self.job.model, self.job.optimizer, log_dir=folder, **options))
+        return self.monitor._loop
 
     def step(self) -> None:
         self.monitor.step(self.job.step())
@@ -83,6 +89,44 @@ class Floor(Bare):
             self.norms = [torch.stack(torch._foreach_norm([each.grad for each in block])).norm() for block in blocks]
 
         job.optimizer.register_step_pre_hook(take_norms)
+
+
+class SameReads(Bare):
+    """The torch calls and layer hooks behind a deep step's norms, update ratios, activations and times, and no more.
+
+    It checks nothing, counts no memory, tokens or phases, looks for no NaN, and records nothing.
+    """
+
+    def __init__(self, job: Job, folder: str, stack: ExitStack) -> None:
+        layers, self.job, self.kept = LayerMap(job.model), job, []
+        self.weights = [each.detach() for each in job.model.parameters()]
+        owners, sizes = zip(*((layers.owner(each), each.numel()) for each in job.model.parameters()), strict=True)
+        (plan,) = plans(((owners, sizes, (1.0,) * len(sizes)),), len(layers.names))
+        self.views = list(map(torch.as_strided, (self.weights[at] for at in plan.places), plan.counts, plan.strides))
+        self.sizes, self.parameters = plan.sizes, list(job.model.parameters())
+        job.optimizer.register_step_pre_hook(self._before_update)
+        job.optimizer.register_step_post_hook(self._after_update)
+        for layer in layers.layers:
+            layer.module.register_forward_pre_hook(self._mark)
+            layer.module.register_forward_hook(self._after_layer)
+
+    def _mark(self, *_) -> None:
+        self.kept.append(time.perf_counter())
+
+    def _after_layer(self, module, args, output) -> None:
+        self._mark()
+        output = first_tensor(output)
+        output.grad_fn.register_prehook(self._mark)
+        values = output.detach()
+        self.kept += torch.linalg.vector_norm(values), *values.aminmax()
+
+    def _before_update(self, *_) -> None:
+        self.kept += (torch.stack(torch._foreach_norm([each.grad for each in self.parameters])),)
+        self.kept += (torch.stack(torch._foreach_norm(self.weights)),)
+        self.sample = torch.cat(self.views)
+
+    def _after_update(self, *_) -> None:
+        self.kept = [torch.stack(torch._foreach_norm(torch.cat(self.views).sub_(self.sample).split(self.sizes)))]
 
 
 class WandbWatch(Bare):

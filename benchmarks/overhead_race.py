@@ -44,6 +44,14 @@ class Cost:
     cpu: tuple[float, float, float]
     wall: tuple[float, float, float]
 
+    @property
+    def most(self) -> float:
+        return max(self.cpu[0], self.wall[0])
+
+    def share_of(self, other: Cost) -> float:
+        """By whichever of CPU and wall time is the less flattering."""
+        return max(self.cpu[0] / other.cpu[0], self.wall[0] / other.wall[0])
+
 
 def _thread_ids() -> set[int]:
     return {thread.id for thread in psutil.Process().threads()}
@@ -93,11 +101,12 @@ def _claimed(entrant: Entrant, before: tuple[float, float], step_s: float) -> fl
 
 def race(make_job: Callable[[], Job], entrants: list[Entrant], device: str, rounds: int, alone_s: float) -> None:
     """Fill in the entrants' times. The first must be a bare loop."""
+    lender = make_job()  # takes no turns, since the first model fills the heap's gaps and is slower for it
+    lender.step()
     with ExitStack() as stack:
         for entrant in entrants:
             job, folder = make_job(), stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-            if entrant is not entrants[0]:
-                job.share(entrants[0].monitor.job)
+            job.share(lender)
             _run(Bare(job, folder, stack), 2, device)  # torch starts its own threads
             threads, children = _thread_ids(), set(psutil.Process().children(recursive=True))
             entrant.monitor = entrant.kind(job, folder, stack)
@@ -126,8 +135,10 @@ def cost(entrant: Entrant, bare: Entrant) -> Cost:
     own = np.array(list(entrant.turns.values()))
     base = np.array([bare.turns[number] for number in entrant.turns])
     median = float(np.median(own[:, 1] / base[:, 1])) - 1
+    step_s = float(np.median(base[:, 1]))
     own = own + np.array([entrant.threads_s + entrant.children_s, entrant.threads_s])
+    base = base + np.array([bare.threads_s + bare.children_s, bare.threads_s])
     draws = np.random.default_rng(0).integers(len(own), size=(2000, len(own)))
     low, high = np.percentile(own[draws].sum(axis=1) / base[draws].sum(axis=1) - 1, [2.5, 97.5], axis=0)
     cpu, wall = zip(own.sum(axis=0) / base.sum(axis=0) - 1, low, high, strict=True)
-    return Cost(float(np.median(base[:, 1])), median, cpu, wall)
+    return Cost(step_s, median, cpu, wall)

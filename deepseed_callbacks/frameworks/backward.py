@@ -65,7 +65,7 @@ class BackwardWatch:
         if stamp is None or not completed:
             return
         # Another model's backward changes no gradient of ours, and those may have been clipped by now.
-        if (self._passed_output and not layout.whole) or layout.gradient_stamp() != stamp:
+        if (self._passed_output and not (stamp and layout.whole)) or layout.gradient_stamp() != stamp:
             if not self._passed_output:
                 cycle.backward_end()
             cycle.gradients_ready()

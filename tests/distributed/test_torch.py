@@ -5,7 +5,7 @@ import pytest
 from deepseed_callbacks import load_run
 from tests.distributed.job import Model, assert_matches_one_process, assert_unchanged, layer_values, reference
 from tests.distributed.launch import launch
-from tests.distributed.torch_cases import EXACT, HALF
+from tests.distributed.torch_cases import BYPASSED, EXACT, HALF
 
 SIZE = sum(parameter.numel() for parameter in Model().parameters())
 TRAINED = SIZE - 31
@@ -24,6 +24,11 @@ def test_every_value_matches_one_unsharded_process(results, case):
     assert run.meta["model"]["parameters"] == SIZE and run.meta["hardware"]["world_size"] == 2
     assert {"blocks.0", "blocks.2", "norm"} <= set(layer_values(run, "backward_ms", 2))
     assert run.ranks("time/backward_ms").notna().values.tolist() == [[True, True]] * 2
+
+
+@pytest.mark.parametrize("case", BYPASSED)
+def test_a_backward_that_is_not_seen_at_the_output_gives_the_same_values(results, case):
+    assert_matches_one_process(results.run(f"{case}-bypassed"), frozen=case != "fsdp1-flat")
 
 
 @pytest.mark.parametrize("case", [*HALF, "tensor-parallel"])

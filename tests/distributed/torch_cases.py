@@ -7,6 +7,7 @@ import signal
 import time
 from contextlib import nullcontext
 from functools import partial
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -159,6 +160,12 @@ def train(make, options, half=None, data=my_batches, given=lambda model: model, 
     return model, {"gathered": gathered}
 
 
+def with_the_output_unseen(make, options):
+    """As when the loss comes from a layer's output, and not the model's."""
+    with mock.patch("deepseed_callbacks.frameworks.backward.exits", lambda output: []):
+        return train(make, options)
+
+
 def tensor_parallel():
     model, mesh = Model(frozen=False), init_device_mesh("cpu", (2,))
     for block in model.blocks:
@@ -182,6 +189,7 @@ EXACT = {
     "fsdp2-after-evaluation": fsdp2_after_an_evaluation,
     "mixed": sharded_beside_replicated,
 }
+BYPASSED = ["ddp-users-hook", "fsdp1", "fsdp1-flat", "fsdp2", "fsdp2-offload"]
 HALF = {
     "ddp-bf16": ddp,
     "ddp-fp16": ddp,
@@ -302,6 +310,7 @@ def rank_1_is_killed(name):
 CASES = {
     **{name: with_and_without(partial(train, make)) for name, make in EXACT.items()},
     **{name: with_and_without(partial(train, make, half=name[-4:])) for name, make in HALF.items()},
+    **{f"{name}-bypassed": with_and_without(partial(with_the_output_unseen, EXACT[name])) for name in BYPASSED},
     "ddp-bare-model-given": with_and_without(partial(train, ddp, given=bare)),
     "tensor-parallel": with_and_without(partial(train, tensor_parallel, half="fp32", data=lambda: batches()[:4])),
     **{

@@ -1,11 +1,12 @@
 import math
+import weakref
 
 import pytest
 import torch
 from torch import nn
 
 from deepseed_callbacks import load_run, watch
-from tests.support import EXACT, collate, gradient_norms, llama, mlp, norms_by_layer, row, text, watched
+from tests.support import EXACT, collate, gradient_norms, llama, mlp, norms_by_layer, row, text, train_step, watched
 
 LAYERS = ["model.embed_tokens", "model.layers.0", "model.layers.1", "model.norm", "lm_head"]
 
@@ -140,3 +141,39 @@ def test_the_update_ratio_of_a_large_layer_is_close_and_labelled_an_estimate():
     run, expected = _update(nn.Sequential(nn.Embedding(8192, 256), nn.Linear(256, 4)), torch.randint(8192, (4, 16)))
     assert row(run, "update_ratio", 1) == pytest.approx(expected, rel=0.02)
     assert run.meta["estimated"] == {"update_ratio": ["0"]}
+
+
+def test_the_layers_that_train_may_change_from_one_deep_step_to_the_next():
+    model = mlp()
+    optimizer = torch.optim.SGD(model[5].parameters(), lr=0.1)
+    changes = [
+        lambda: None,
+        lambda: optimizer.add_param_group({"params": model[0].parameters()}),
+        lambda: model[5].requires_grad_(False),
+        lambda: optimizer.param_groups[1].update(params=list(model[3].parameters())),
+    ]
+    with watch(model, optimizer, **EXACT) as monitor:
+        for change in changes:
+            change()
+            train_step(model, optimizer, monitor, torch.ones(2, 8))
+    run = load_run(monitor.log_dir)
+    for metric in ("grad_norm", "weight_norm"):
+        assert [list(row(run, metric, step)) for step in range(1, 5)] == [["5"], ["0", "5"], ["0"], ["3"]]
+
+
+def test_a_parameter_that_the_job_drops_between_deep_steps_is_not_kept_alive():
+    model, extra = mlp(), nn.Parameter(torch.ones(4))
+    optimizer = torch.optim.SGD([*model.parameters(), extra], lr=0.1)
+    with watch(model, optimizer, **EXACT | {"every": 100}) as monitor:
+        train_step(model, optimizer, monitor, torch.ones(2, 8))
+        extra = weakref.ref(optimizer.param_groups[0]["params"].pop())
+        assert extra() is None
+
+
+@pytest.mark.parametrize("size", [128, 256, 1000])
+def test_equal_weights_and_outputs_keep_four_digits(size):
+    model = nn.Sequential(nn.Linear(size, size, bias=False))
+    nn.init.constant_(model[0].weight, 1 / 3)
+    run = watched(model, [torch.eye(size)])
+    assert row(run, "weight_norm", 1)["0"] == pytest.approx(size / 3, rel=1e-4)
+    assert row(run, "activation_rms", 1)["0"] == pytest.approx(1 / 3, rel=1e-4)

@@ -1,0 +1,167 @@
+"""Which backwards of a plain loop give the gradient that is reported."""
+
+import gc
+import threading
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.testing import CompileCounter
+
+from deepseed_callbacks import load_run, watch
+from tests.support import EXACT, gradient_norms, mlp, row, train_step
+
+ONES, LAYERS = torch.ones(2, 8), ["0", "3", "5"]
+
+
+def _watch(model, **options):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    return optimizer, watch(model, optimizer, **EXACT | options)
+
+
+def _another_model(model):
+    mlp(1)(ONES).sum().backward()
+
+
+def _autograd_grad(model):
+    torch.autograd.grad(model(ONES).sum(), list(model.parameters()))
+
+
+def _for_the_input_alone(model):
+    x = ONES.clone().requires_grad_()
+    model(x).sum().backward(inputs=[x])
+
+
+def _one_that_raises(model):
+    output = model(ONES)
+    output.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        output.sum().backward()
+
+
+@pytest.mark.parametrize("later", [_another_model, _autograd_grad, _for_the_input_alone, _one_that_raises])
+def test_a_backward_that_adds_nothing_does_not_bring_in_the_clipped_gradient(later):
+    model = mlp()
+    optimizer, monitor = _watch(model)
+    with monitor:
+        model(ONES).sum().backward()
+        expected = gradient_norms(model, LAYERS)
+        nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+        later(model)
+        optimizer.step()
+        monitor.step()
+    assert row(load_run(monitor.log_dir), "grad_norm", 1) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_a_penalty_on_one_weight_is_included_on_every_step(set_to_none, create_graph):
+    model, expected = mlp(), []
+    optimizer, monitor = _watch(model)
+    with monitor:
+        for _ in range(3):
+            model(ONES).sum().backward()
+            model[3].weight.square().sum().backward(create_graph=create_graph)
+            expected.append(pytest.approx(gradient_norms(model, LAYERS), rel=1e-5))
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=set_to_none)
+            monitor.step()
+    run = load_run(monitor.log_dir)
+    assert [row(run, "grad_norm", step) for step in (1, 2, 3)] == expected
+
+
+def test_a_backward_on_another_thread_is_seen_at_the_output():
+    model = mlp()
+    optimizer, monitor = _watch(model)
+    with monitor:
+        thread = threading.Thread(target=model(ONES).sum().backward)
+        thread.start()
+        thread.join()
+        optimizer.step()
+        monitor.step()
+    assert row(load_run(monitor.log_dir), "grad_norm", 1) == pytest.approx(gradient_norms(model, LAYERS), rel=1e-5)
+
+
+def _depth():
+    depth, run = 0, torch.autograd._engine_run_backward
+    while run is not torch.autograd.graph._engine_run_backward:
+        depth, run = depth + 1, run._run
+    return depth
+
+
+def test_torch_is_as_it_was_between_deep_steps_and_parameters_are_never_hooked():
+    model, depths = mlp(), []
+    optimizer, monitor = _watch(model, every=3)
+    with monitor:
+        for _ in range(6):
+            depths.append(_depth())
+            train_step(model, optimizer, monitor, ONES)
+    assert depths == [1, 0, 0, 1, 0, 0] and _depth() == 0
+    assert all(each._post_accumulate_grad_hooks is each._backward_hooks is None for each in model.parameters())
+
+
+def test_two_monitors_whose_deep_steps_overlap_each_get_their_own_gradient_and_leave_nothing_behind():
+    models = mlp(0), mlp(1)
+    jobs = [(model, *_watch(model, every=2, log_dir=f"run{index}")) for index, model in enumerate(models)]
+    depths, expected = [], {}
+    for step in range(1, 11, 2):
+        for model, optimizer, monitor in jobs:
+            model(ONES).sum().backward()
+            expected[monitor, step] = gradient_norms(model, LAYERS)
+            optimizer.step()
+            monitor.step()
+            train_step(model, optimizer, monitor, ONES)
+            depths.append(_depth())
+    for _, _, monitor in jobs:
+        monitor.close()
+    assert set(depths) == {2} and _depth() == 0
+    for (monitor, step), norms in expected.items():
+        assert row(load_run(monitor.log_dir), "grad_norm", step) == pytest.approx(norms, rel=1e-5)
+
+
+def test_another_tools_wrap_outlasts_ours(monkeypatch):
+    monkeypatch.setattr(torch.autograd, "_engine_run_backward", torch.autograd._engine_run_backward)
+    model, calls = mlp(), []
+    _, monitor = _watch(model)
+    inner = torch.autograd._engine_run_backward
+    torch.autograd._engine_run_backward = lambda *args, **kwargs: calls.append(inner(*args, **kwargs))
+    monitor.close()
+    model(ONES).sum().backward()
+    assert len(calls) == 1 and model[0].weight.grad is not None
+
+
+def test_a_forgotten_monitors_wrap_goes_with_the_next_monitor():
+    _watch(mlp())
+    gc.collect()
+    _watch(mlp())[1].close()
+    assert _depth() == 0
+
+
+def _compiled_steps(monitored):
+    torch._dynamo.reset()
+    model, counter = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 1)), CompileCounter()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+    monitor = watch(model, optimizer, **EXACT | {"every": 2}) if monitored else None
+
+    @torch.compile(backend=counter)
+    def forward_and_backward():
+        loss = model(ONES).square().mean()
+        loss.backward()
+        return loss.detach() + 0
+
+    for _ in range(5):
+        optimizer.zero_grad()
+        loss = forward_and_backward()
+        optimizer.step()
+        if monitor:
+            monitor.step(loss)
+    if monitor:
+        monitor.close()
+        found = row(load_run(monitor.log_dir), "grad_norm", 5)
+        assert found == pytest.approx(gradient_norms(model, ["0", "1"]), rel=1e-5)
+    return counter.frame_count, counter.op_count
+
+
+def test_a_backward_inside_a_compiled_function_adds_no_graph_and_gives_its_gradient():
+    assert _compiled_steps(monitored=True) == _compiled_steps(monitored=False)
