@@ -1,4 +1,4 @@
-"""Jobs inside a Hugging Face or Lightning Trainer. Those own their loops, so each runs in a greenlet and takes turns."""
+"""Jobs inside a Hugging Face or Lightning Trainer. It owns its loop, so it takes its turns in a greenlet."""
 
 from __future__ import annotations
 

@@ -21,9 +21,8 @@ _CPU_LARGEST_PLAIN = 8192  # twice as many equal values come out 1e-5 off
 _CPU_LARGEST_ROUGH = 1 << 16  # so many come out 6e-5 off if they are equal, and 1e-6 if they are random
 _AS_IT_IS = nullcontext()
 _PLAIN = {Tensor, torch.nn.Parameter}
-
-# For `map`, which goes through a model's tensors in half the time of a Python loop.
-GRADIENT, VERSION = attrgetter("grad"), attrgetter("_version")
+_VERSION = attrgetter("_version")
+GRADIENT = attrgetter("grad")  # for `map`, which is quicker than a Python loop
 
 
 def tensors_in(value: Any, depth: int = 4) -> list[torch.Tensor]:
@@ -74,6 +73,14 @@ def main_output(output: Any) -> torch.Tensor | None:
 def version_of(tensor: torch.Tensor) -> int:
     """A count that rises when the tensor is changed in place. One made in inference mode has none."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def stamp(tensors: Sequence[torch.Tensor]) -> list[Any]:
+    """Changes when one of the tensors is replaced, or changed in place."""
+    try:
+        return [*map(id, tensors), *map(_VERSION, tensors)]
+    except RuntimeError:
+        return [*map(id, tensors), *map(version_of, tensors)]
 
 
 def unobserved() -> AbstractContextManager[Any]:

@@ -96,7 +96,7 @@ def test_between_deep_steps_a_layer_has_only_the_non_finite_hook_and_close_remov
             train_step(model, optimizer, monitor, ONES)
     assert seen == [2, 1, 1, 2, 1]
     assert _hook_count(model) == before and not optimizer._optimizer_step_pre_hooks
-    assert not any(parameter._post_accumulate_grad_hooks for parameter in model.parameters())
+    assert torch.autograd._engine_run_backward is torch.autograd.graph._engine_run_backward
 
 
 def _users_hook(module, args, output):

@@ -83,7 +83,8 @@ class NonFinite(Rule):
             message = f"the output of {layer}, the first layer that is trained, is not finite"
             message, hint, layer = f"{message}: check its input, or the gradients of step {record.step - 1}", _ANY, None
         elif finding["phase"] == "forward":
-            message, hint = f"first non-finite value in the output of {layer} (forward{where})", _FORWARD
+            after = f", or on its way to {finding['seen_at']}" if finding.get("seen_at") else ""
+            message, hint = f"first non-finite value in the output of {layer}{after} (forward{where})", _FORWARD
         elif finding["phase"] == "weights":
             whose = f"the weights of {layer}" if layer else "the weights"
             message = f"{whose} are not finite, most likely from a gradient at step {record.step - 1}"

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import threading
 from functools import partial
 from typing import Any
 
 from ..cycle import Cycle
 from ..hooks import at_backward_end, exits
+from ..probes.graph import leaves
 from .engine import EngineWatch
 from .tap import Tap
 
@@ -16,24 +18,24 @@ class BackwardWatch:
         self.running = False
         self._cycle, self._engine = cycle, engine
         self._tap: Tap | None = None
+        self._thread = 0  # the one that trains
         self._tapped = False  # whether the backward under way is one whose end the tap will tell
         self._passed_output = False
         self._stamp: list[Any] | None = None  # of the gradients before it, if it may add to them
         self._at_output = partial(cycle.enter, self._begin)
         self._at_end = partial(cycle.enter, self._end)
-        self.before_backward = partial(cycle.enter, self._before_call)
-        self.after_backward = partial(cycle.enter, self._after_call)
         cycle.on_close.append(self.release)
 
     def follow(self, output: Any) -> None:
         """Backward begins when it reaches a model's output."""
         self.running = False  # a backward that raised never said that it had ended
+        self._thread = threading.get_ident()
         for node in exits(output):
             node.register_prehook(self._at_output)
 
     def hold(self) -> None:
         """Also notice a backward that does not pass through the output, or that leaves the gradients alone."""
-        self.running = False
+        self.running, self._thread = False, threading.get_ident()
         if self._tap is None and self._engine is None:
             self._tap = Tap(self)
 
@@ -54,6 +56,16 @@ class BackwardWatch:
         self._cycle.backward_end()
         if self._engine is None and not self._tapped:
             self._cycle.gradients_ready()
+
+    def before_backward(self, roots: Any, accumulates: bool) -> bool:
+        # One on another thread may be another job's, and run at the same time as ours.
+        ours = threading.get_ident() == self._thread or any(map(self._cycle.site.layers.name_of, leaves(roots)))
+        if ours:
+            self._cycle.run(self._before_call, accumulates)
+        return ours
+
+    def after_backward(self, completed: bool) -> None:
+        self._cycle.run(self._after_call, completed)
 
     def _before_call(self, accumulates: bool) -> None:
         self._stamp = self._cycle.site.layout.gradient_stamp() if accumulates else None

@@ -94,6 +94,7 @@ class LightWatch:
         if not self._outputs:
             return {"phase": "loss", "output_seen": output_seen}
         outputs = self._outputs.keep(step)
+        seen_at = {earlier: later for later, earlier in self._hooks.pairs.before.items()} if self._paired else {}
 
         def find() -> Finding:
             if spoilt:
@@ -101,7 +102,8 @@ class LightWatch:
             for layer, value, _ in outputs.non_finite():
                 if not self._is_habitual(layer, value):
                     unsure = not self._site.device.at_hand and layer == self._first_trained_layer()
-                    return {"phase": "forward", "layer": layer, "value": str(value), "weights_unseen": unsure}
+                    found = {"phase": "forward", "layer": layer, "value": str(value), "weights_unseen": unsure}
+                    return found | {"seen_at": seen_at.get(layer)}
             return {"phase": "loss", "layers_seen": not output_seen, "output_seen": output_seen}
 
         return find

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from ..reading import Reading
 from ..step import Amount, Step, number
+from ..tensors import stamp
 from .base import Probe, Site
-from .squares import Squares, stamp
+from .graph import in_backward
+from .squares import Squares
 
 
 class Gradients(Probe):
@@ -19,6 +21,7 @@ class Gradients(Probe):
         super().__init__(site)
         self._latest: dict[int, tuple[Squares, Amount]] = {}
         self._used: dict[int, tuple[Squares, Amount]] = {}
+        self._spent = False  # whether an update came before its backward's end
 
     def gradients_ready(self, step: Step) -> None:
         layout = self.site.layout
@@ -30,20 +33,23 @@ class Gradients(Probe):
             squares = Squares.of(gradients)
             self._latest[index] = (squares, divisor)
             if layout.whole:  # shards are fresh views, whose stamps tell nothing
-                step.notes[Gradients, index] = (stamp(gradients), squares)
+                step.notes[Gradients, index] = (stamp(gradients.tensors), squares)
 
     def update_end(self, step: Step, optimizer: int) -> None:
+        self._spent |= in_backward()
         if optimizer in self._latest:
             squares, divisor = self._latest[optimizer]
             self._used[optimizer] = (squares, self.site.layout.scale_divided_by() or divisor)
 
     def step_end(self, step: Step) -> None:
         taken = [(squares.keep(step), divisor) for squares, divisor in (self._latest | self._used).values()]
-        self._latest, self._used = {}, {}
+        spent, self._latest, self._used, self._spent = self._spent, {}, {}, False
         layout = self.site.layout
         reason = layout.limit
         if step.scale_unknown:
             reason = f"The gradients of step {step.number} were scaled. Pass scaler= to watch()."
+        elif spent:
+            reason = "The optimizer steps inside backward, so the gradients are used before they can be read."
         elif not taken or (layout.whole and not any(squares for squares, _ in taken)):  # a shard may be empty
             reason = reason or f"No gradient was seen at step {step.number}."
         if reason:

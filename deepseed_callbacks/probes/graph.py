@@ -7,7 +7,7 @@ through in-place operations, views, and any kind of output, where hooks on modul
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
@@ -26,6 +26,18 @@ next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
 
 def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+def leaves(roots: Iterable[Any]) -> Iterator[torch.Tensor]:
+    """The tensors at which a backward from these tensors or edges ends. This raises nothing."""
+    pending = [getattr(root, "grad_fn", None) or getattr(root, "node", None) for root in roots]
+    seen: set[Node] = set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            if type(node).__name__ == "AccumulateGrad":
+                yield node.variable
+            pending += (following for following, _ in node.next_functions)
 
 
 @dataclass(slots=True, eq=False)

@@ -10,7 +10,7 @@ import torch
 
 from ..sharding.shards import Shard, Shards
 from ..step import Slot, Step
-from ..tensors import VERSION, norms, real_values
+from ..tensors import norms, real_values
 
 _KIND = attrgetter("device", "dtype", "layout")
 
@@ -27,11 +27,6 @@ def alike(shards: Shards) -> list[Shards]:
         if tensor.numel():
             groups.setdefault((tensor.device, tensor.dtype), []).append(shard._replace(tensor=tensor))
     return list(map(Shards.of, groups.values()))
-
-
-def stamp(shards: Shards) -> list[int]:
-    """Changes when one of the tensors is replaced, or changed in place."""
-    return [*map(id, shards.tensors), *map(VERSION, shards.tensors)]
 
 
 class Squares:

@@ -13,10 +13,11 @@ from torch import Tensor
 from ..reading import Reading
 from ..sharding.layout import Layout
 from ..step import Step
+from ..tensors import stamp
 from .base import Probe, Site
 from .gradients import Gradients
 from .graph import LayerCall
-from .squares import Squares, stamp
+from .squares import Squares
 
 _EXPERTS = re.compile(r".*?experts?(?![a-z])", re.IGNORECASE)
 _MOST_NAMES = 4  # for each layer, in a signal
@@ -78,7 +79,7 @@ class Starved(Probe):
         if not step.deep:
             layers = {name: layers[name] for name in self._suspects if name in layers}
         then, squares = step.notes.get((Gradients, optimizer), (None, None))
-        if then is None or then != stamp(gradients):  # they have been clipped, or cleared, since backward
+        if then is None or then != stamp(gradients.tensors):  # they have been clipped, or cleared, since backward
             squares = Squares.of(gradients.where([name in layers for name in gradients.names]))
         step.notes[Starved][optimizer] = _Look(layers, squares)
 

@@ -77,7 +77,9 @@ class FsdpLayout(Layout):
         return self._shards(parameters, [parameter.grad for parameter in parameters])
 
     def _stored_gradients(self) -> list[Any]:
-        return [getattr(each, "_local_tensor", each) for each in super()._stored_gradients()]
+        """FSDP adds to a DTensor's local part, and autograd to the whole. Each has a version of its own."""
+        gradients = super()._stored_gradients()
+        return gradients + [each._local_tensor for each in gradients if is_a(each, "DTensor")]
 
     def _shards(self, parameters: Sequence[torch.Tensor], tensors: Sequence[Any]) -> Shards:
         """The local shards in ``tensors``, which are the parameters or their gradients, or None for no gradient."""

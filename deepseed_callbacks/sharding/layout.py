@@ -10,11 +10,11 @@ from torch import nn
 
 from ..hooks import Wraps
 from ..layers import LayerMap
-from ..tensors import GRADIENT, VERSION, tensors_in
+from ..tensors import GRADIENT, stamp, tensors_in
 from ..wrappers import chain, is_a, parameters_of
-from .trainees import Trainees, built
 from .scaler import Scaler
 from .shards import Shard, Shards
+from .trainees import Trainees, built
 
 
 def modules_that_are(model: nn.Module, *class_names: str) -> list[Any]:
@@ -123,7 +123,8 @@ class Layout:
     def gradient_stamp(self) -> list[Any]:
         """Changes when a backward makes or adds to a gradient that an optimizer will use."""
         gradients = self._stored_gradients()
-        return [*map(id, gradients), *map(VERSION, gradients)]
+        # With `create_graph` a gradient is replaced, and its id may come round again.
+        return stamp(gradients) + [each.grad_fn for each in gradients]
 
     def _stored_gradients(self) -> list[Any]:
         listed = (self._listed(index) for index in range(len(self.optimizers)))

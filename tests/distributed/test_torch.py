@@ -31,7 +31,7 @@ def test_a_backward_that_is_not_seen_at_the_output_gives_the_same_values(results
     assert_matches_one_process(results.run(f"{case}-bypassed"), frozen=case != "fsdp1-flat")
 
 
-@pytest.mark.parametrize("case", [*HALF, "tensor-parallel"])
+@pytest.mark.parametrize("case", [*HALF, "tensor-parallel", "fsdp2-penalized"])
 def test_norms_match_the_frameworks_own_gathered_gradient(results, case):
     for step, expected in enumerate(results.of(case)[1]["gathered"], 1):
         expected.pop("unused", None)

@@ -166,6 +166,21 @@ def with_the_output_unseen(make, options):
         return train(make, options)
 
 
+def penalized(options):
+    """A second backward, straight into one of FSDP2's sharded weights."""
+    model = fsdp2()
+    optimizer = adam(model)
+    monitor = options and watch(model, optimizer, **options)
+    model(**my_batches()[0])["loss"].backward()
+    model.blocks[1].down.weight.square().sum().backward()
+    gathered = _full_gradient_norms(model)
+    optimizer.step()
+    if monitor:
+        monitor.step()
+        monitor.close()
+    return model, {"gathered": [gathered]}
+
+
 def tensor_parallel():
     model, mesh = Model(frozen=False), init_device_mesh("cpu", (2,))
     for block in model.blocks:
@@ -311,6 +326,7 @@ CASES = {
     **{name: with_and_without(partial(train, make)) for name, make in EXACT.items()},
     **{name: with_and_without(partial(train, make, half=name[-4:])) for name, make in HALF.items()},
     **{f"{name}-bypassed": with_and_without(partial(with_the_output_unseen, EXACT[name])) for name in BYPASSED},
+    "fsdp2-penalized": with_and_without(penalized),
     "ddp-bare-model-given": with_and_without(partial(train, ddp, given=bare)),
     "tensor-parallel": with_and_without(partial(train, tensor_parallel, half="fp32", data=lambda: batches()[:4])),
     **{

@@ -2,6 +2,7 @@
 
 import gc
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -62,7 +63,8 @@ def test_a_penalty_on_one_weight_is_included_on_every_step(set_to_none, create_g
     with monitor:
         for _ in range(3):
             model(ONES).sum().backward()
-            model[3].weight.square().sum().backward(create_graph=create_graph)
+            for _ in range(4):
+                model[3].weight.square().sum().backward(create_graph=create_graph)
             expected.append(pytest.approx(gradient_norms(model, LAYERS), rel=1e-5))
             optimizer.step()
             optimizer.zero_grad(set_to_none=set_to_none)
@@ -71,16 +73,72 @@ def test_a_penalty_on_one_weight_is_included_on_every_step(set_to_none, create_g
     assert [row(run, "grad_norm", step) for step in (1, 2, 3)] == expected
 
 
-def test_a_backward_on_another_thread_is_seen_at_the_output():
+def _on_a_thread(work):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(work).result()
+
+
+@pytest.mark.parametrize("direct", [False, True])
+def test_backwards_on_other_threads_are_included(direct):
     model = mlp()
     optimizer, monitor = _watch(model)
     with monitor:
-        thread = threading.Thread(target=model(ONES).sum().backward)
-        thread.start()
-        thread.join()
+        _on_a_thread(lambda: (model.forward if direct else model)(ONES).sum().backward())
+        _on_a_thread(model[3].weight.square().sum().backward)
         optimizer.step()
         monitor.step()
     assert row(load_run(monitor.log_dir), "grad_norm", 1) == pytest.approx(gradient_norms(model, LAYERS), rel=1e-5)
+
+
+def test_another_jobs_backward_that_spans_our_clipping_is_left_out():
+    model, began, clipped, theirs = mlp(), threading.Event(), threading.Event(), mlp(1)(ONES).sum()
+
+    @theirs.register_hook
+    def wait(gradient):
+        began.set()
+        clipped.wait(30)
+
+    optimizer, monitor = _watch(model)
+    with monitor, ThreadPoolExecutor(1) as pool:
+        other = pool.submit(theirs.backward)
+        began.wait(30)
+        model(ONES).sum().backward()
+        expected = gradient_norms(model, LAYERS)
+        nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+        clipped.set()
+        other.result()
+        optimizer.step()
+        monitor.step()
+    assert row(load_run(monitor.log_dir), "grad_norm", 1) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_gradients_that_are_used_up_inside_backward_are_absent_and_never_zero(set_to_none):
+    model = mlp()
+    optimizers = {each: torch.optim.SGD([each], lr=0.1) for each in model.parameters()}
+    for each in optimizers:
+        each.register_post_accumulate_grad_hook(lambda p: optimizers[p].step() or optimizers[p].zero_grad(set_to_none))
+    with watch(model, list(optimizers.values()), **EXACT) as monitor:
+        for _ in range(12):
+            model(ONES).sum().backward()
+            monitor.step()
+    run = load_run(monitor.log_dir)
+    assert run.layers("grad_norm").empty and "inside backward" in run.meta["unavailable"]["grad_norm"]
+    assert list(row(run, "update_ratio", 12)) == LAYERS and not run.alerts
+
+
+def test_gradients_that_are_replaced_in_inference_mode_fail_no_probe():
+    model = mlp()
+    optimizer, monitor = _watch(model)
+    with monitor:
+        model(ONES).sum().backward()
+        expected = gradient_norms(model, LAYERS)
+        with torch.inference_mode():
+            model[0].weight.grad = model[0].weight.grad / 2
+        _another_model(model)
+        optimizer.step()
+        monitor.step()
+    assert row(load_run(monitor.log_dir), "grad_norm", 1) == pytest.approx(expected, rel=1e-5)
 
 
 def _depth():
@@ -150,9 +208,10 @@ def _compiled_steps(monitored):
         loss.backward()
         return loss.detach() + 0
 
-    for _ in range(5):
+    for step in range(5):
         optimizer.zero_grad()
-        loss = forward_and_backward()
+        with torch.compiler.set_stance("fail_on_recompile" if step > 2 else "default"):
+            loss = forward_and_backward()
         optimizer.step()
         if monitor:
             monitor.step(loss)

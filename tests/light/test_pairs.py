@@ -57,6 +57,13 @@ def test_each_layer_of_a_llama_is_named(lighten, culprit, checkpointing):
     assert found(watched(model, batches, **LIGHT)) == [("non_finite", 12, culprit)]
 
 
+def test_an_output_that_was_seen_only_as_the_next_layers_input_is_not_blamed_outright(lighten):
+    lighten()
+    batches, now = at_step(12, 12)
+    (alert,) = watched(Chain(lambda x: x * math.nan if now() else x), batches, **LIGHT).alerts
+    assert "in the output of blocks.0, or on its way to blocks.1 (forward)" in alert.message
+
+
 def test_a_layer_that_is_left_out_moves_no_blame(lighten):
     lighten()
     batches, now = at_step(12, 12)

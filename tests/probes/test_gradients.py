@@ -177,3 +177,23 @@ def test_equal_weights_and_outputs_keep_four_digits(size):
     run = watched(model, [torch.eye(size)])
     assert row(run, "weight_norm", 1)["0"] == pytest.approx(size / 3, rel=1e-4)
     assert row(run, "activation_rms", 1)["0"] == pytest.approx(1 / 3, rel=1e-4)
+
+
+class _Rebinding(torch.optim.SGD):
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data = parameter.data - 0.1 * parameter.grad
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, _Rebinding])
+def test_the_update_ratio_follows_weights_that_are_moved_or_laid_out_anew(kind):
+    model, x, expected = nn.Sequential(nn.Linear(8, 8, bias=False)), torch.ones(2, 8), []
+    weight = model[0].weight
+    optimizer = kind(model.parameters(), lr=0.1)
+    with watch(model, optimizer, **EXACT) as monitor:
+        for change in (torch.clone, torch.detach, torch.clone, torch.t, lambda old: torch.rand(8, 16)[:, ::2]):
+            weight.data = change(weight.data)
+            before = weight.detach().clone()
+            train_step(model, optimizer, monitor, x)
+            expected.append(((weight - before).norm() / before.norm()).item())
+    assert load_run(monitor.log_dir).layers("update_ratio")["0"].tolist() == pytest.approx(expected, rel=1e-5)
