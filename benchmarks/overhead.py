@@ -104,18 +104,18 @@ def lightning(options) -> None:
 
 
 def _size_for(step_s: float, make_job, sizes) -> int:
-    """The size at which a step takes nearest ``step_s`` on this machine."""
-
-    def time_of(size: int) -> float:
-        return median(timeit.repeat(make_job(size).step, number=1, repeat=round(2 / step_s))[10:])
-
-    return min(sizes, key=lambda size: abs(time_of(size) - step_s))
+    """The size at which a step takes nearest ``step_s``. The sizes take turns, since the machine's speed drifts."""
+    candidates = {size: (make_job(size), []) for size in sizes}
+    for _ in range(round(0.5 / step_s)):
+        for job, times in candidates.values():
+            times += timeit.repeat(job.step, number=1, repeat=6)[1:]
+    return min(sizes, key=lambda size: abs(median(candidates[size][1]) - step_s))
 
 
 def medium(options) -> None:
     """About 50 ms a step: the shortest that the 1% target covers."""
     if options.device == "cpu":
-        layers = _size_for(0.05, partial(jobs.llama, "cpu"), range(4, 13))
+        layers = _size_for(0.05, partial(jobs.llama, "cpu"), range(5, 15))
         title, make_job = f"Llama, {layers} layers of width 128, batch 2 x 64", partial(jobs.llama, "cpu", layers)
     else:
         title = "Llama, 12 layers of width 1024, batch 4 x 512"
@@ -127,7 +127,7 @@ def medium(options) -> None:
 def short(options) -> None:
     """About 5 ms a step. Only a CPU's steps are sized for that."""
     make_job = partial(jobs.perceptron, options.device, 4, 256)
-    rows = _size_for(0.005, make_job, range(32, 193, 16)) if options.device == "cpu" else 128
+    rows = _size_for(0.005, make_job, range(48, 241, 16)) if options.device == "cpu" else 128
     title = f"Perceptron, 4 layers of width 256, batch {rows}"
     others = [Entrant("DeepSeed", DeepSeed), Entrant("empty hooks", EmptyHooks)]
     costs = table(title, partial(make_job, rows), others, options, options.rounds)
