@@ -4,6 +4,7 @@ import math
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import torch
@@ -14,6 +15,13 @@ from deepseed_callbacks import load_run, watch
 ROOT = Path(__file__).parent.parent
 EXACT = {"every": 1, "strict": True, "sinks": []}
 VOCABULARY = 50
+
+
+def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.05)
 
 
 class FakeClock:

@@ -19,7 +19,19 @@ from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from deepseed_callbacks import Sink, add_attention_gates, load_run, watch
 from deepseed_callbacks.probes.roster import PROBES
-from tests.support import EXACT, assert_same_weights, collate, llama, mlp, run_python, script, text, train_step, watched
+from tests.support import (
+    EXACT,
+    assert_same_weights,
+    collate,
+    llama,
+    mlp,
+    run_python,
+    script,
+    text,
+    train_step,
+    until,
+    watched,
+)
 
 ONES = torch.ones(2, 8)
 SAVED = [
@@ -129,9 +141,9 @@ def test_a_forgotten_monitor_does_not_keep_the_model_alive_and_still_writes_its_
     del model, optimizer, monitor
     gc.collect()
     assert weight() is None
-    for thread in set(threading.enumerate()) - threads:
-        thread.join(30)
-    assert load_run(log_dir).scalars.index.tolist() == [1]
+    until(lambda: set(threading.enumerate()) <= threads)  # not `join`, which refuses a thread that is still starting
+    run = load_run(log_dir)
+    assert run.scalars.index.tolist() == [1] and run.meta["state"] == "finished"
 
 
 def test_watching_a_model_again_closes_its_earlier_monitor():

@@ -19,8 +19,7 @@ import yaml
 from deepseed_callbacks import load_run
 from tests.browser import get_json
 from tests.recipes.jobs import INTEGRATIONS, assert_one_epoch_of_tiny_gpt, call, environment, free_port, started
-from tests.sinks.servers import until
-from tests.support import ROOT
+from tests.support import ROOT, until
 
 FOLDERS = sorted(path.parent.name for path in INTEGRATIONS.glob("kubernetes/*/kustomization.yaml"))
 DOCKERFILE = (INTEGRATIONS / "docker/Dockerfile").read_text()

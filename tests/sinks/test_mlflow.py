@@ -25,8 +25,8 @@ from deepseed_callbacks.sinks.rates import Backoff
 from tests.browser import chromium
 from tests.sinks import jobs
 from tests.sinks.jobs import STEPS, expected, ours, plain_loop, start
-from tests.sinks.servers import OUTAGES, Proxy, mlflow_server, until
-from tests.support import llama, script
+from tests.sinks.servers import OUTAGES, Proxy, mlflow_server
+from tests.support import llama, script, until
 
 
 def read_points(database, run_id):

@@ -20,9 +20,9 @@ from deepseed_callbacks.sinks.wandb_login import find_key
 from deepseed_callbacks.sinks.wandb_rows import SharedRows
 from tests.sinks import jobs
 from tests.sinks.jobs import STEPS, expected, ours, plain_loop, start
-from tests.sinks.servers import OUTAGES, WandbStandIn, until
+from tests.sinks.servers import OUTAGES, WandbStandIn
 from tests.sinks.wandb_files import Offline, curves_of
-from tests.support import run_python
+from tests.support import run_python, until
 
 KEY = "0123456789abcdef" * 2 + "feedc0de"
 LOSS = "deepseed_train/loss"
