@@ -298,6 +298,11 @@ class Cycle:
         self._poll()
         self.delivery.flush()
 
+    def collect(self) -> None:
+        """Hand over the ended steps, waiting a moment for the device. Only for when the user ends a tracker's run."""
+        self.enter(self._poll)
+        self.enter(self.delivery.await_device)
+
     def end_stretch(self) -> None:
         """The step that has just begun is not light after all."""
         self.light = False

@@ -77,9 +77,12 @@ class Delivery:
             reading.signals["error"] = {"type": type(error).__name__, "message": str(error)[:2000]}
             self.outlet.submit(reading)
 
+    def await_device(self) -> None:
+        self._outbox.drain(time.monotonic() + _FLUSH_WAIT_S)
+
     def flush(self) -> None:
         """Wait a moment for the run log to hold every ended step. Only for when the user asks to see it."""
-        self._outbox.drain(time.monotonic() + _FLUSH_WAIT_S)
+        self.await_device()
         self.outlet.flush(_FLUSH_WAIT_S)
 
     def drain(self, seconds: float) -> None:

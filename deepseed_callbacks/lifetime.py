@@ -29,6 +29,7 @@ def register(cycle: Cycle, outlet: Outlet) -> None:
         util.Finalize(None, close_all, exitpriority=10)
     _cycles.add(cycle)
     _outlets.add(outlet)
+    outlet.collector = weakref.WeakMethod(cycle.collect)
     weakref.finalize(cycle, outlet.orphan).atexit = False
 
 

@@ -37,6 +37,7 @@ class Outlet(Worker[Any]):
         self.alarming = self._orphaned = False
         self._alerts_offered = 0
         self.others: Sequence[Worker[Any]] = ()  # the probes' threads
+        self.collector: Callable[[], Callable[[], None] | None] = lambda: None  # a weak reference to `Cycle.collect`
         self.background_s = 0.0  # the CPU time of all our threads, as of this one's last turn
 
     def _account(self, cpu_s: float) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -34,11 +35,6 @@ _LAST_WRITE_S = 1.0  # of the closing wait, kept for the run log after the sinks
 _LAST_RANKS_S = 3.0  # of the closing wait, for the other ranks' last steps
 
 
-def _worker(sink: Sink, *context: Any) -> SinkWorker:
-    """A tracker gets a `Relay`, which also outlasts its outages."""
-    return Relay(sink, *context) if isinstance(sink, Tracker) else SinkWorker(sink, *context)
-
-
 class Pipeline(Outlet):
     """Owns one segment of the run log, and the sinks."""
 
@@ -58,9 +54,20 @@ class Pipeline(Outlet):
         self._epochs_before: float | None = None
         self._estimated: set[str] = set()
         self._log = RunLog(self.log_dir, self._meta)
-        self._sinks = [_worker(sink, self._meta, guard, facts) for sink in sinks]
+        self._sinks = [self._worker(sink) for sink in sinks]
         self._relays = [sink for sink in self._sinks if isinstance(sink, Relay)]
         self._has_console = any(sink.name == "ConsoleSink" for sink in self._sinks)
+
+    def _worker(self, sink: Sink) -> SinkWorker:
+        """A tracker gets a `Relay`, which also outlasts its outages."""
+        context = (self._meta, self._guard, self._facts)
+        return Relay(sink, *context, self._catch_up) if isinstance(sink, Tracker) else SinkWorker(sink, *context)
+
+    def _catch_up(self, seconds: float) -> None:
+        """On the thread that ends a tracker's run. No event may follow to bring in a device's last steps."""
+        if threading.get_ident() == self._pulse.thread_id and (collect := self.collector()) is not None:
+            collect()
+        self.flush(seconds)
 
     def _workers(self) -> list[Worker[Any]]:
         return [*super()._workers(), *self._sinks]

@@ -6,7 +6,8 @@ import math
 import shlex
 import threading
 import time
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..facts import Facts
@@ -22,20 +23,25 @@ _FIRST_CHARTS_S = 60.0
 _CHARTS_SHARE = 0.2  # of the overhead budget
 _CHARTS_SPACING = 0.1  # of the time so far, so that a long run does not pile up images
 _LAST_CALL_S = 14.0
-_LAST_RECORDS_S = 2.0
+_LAST_RECORDS_S = 5.0  # of the last call, for the run log to pass on what it holds
 
 
 class Relay(SinkWorker):
     """Has no inbox to overflow: what it has not kept up with, it reads from the run log."""
 
-    def __init__(self, sink: Tracker, meta: Mapping[str, Any], guard: Guard, facts: Facts) -> None:
+    def __init__(
+        self, sink: Tracker, meta: Mapping[str, Any], guard: Guard, facts: Facts, catch_up: Callable[[float], None]
+    ) -> None:
+        """``catch_up`` is a method that waits, some seconds at most, for all ended steps to be sent here."""
         super().__init__(sink, meta, guard, facts)
+        self._catch_up = weakref.WeakMethod(catch_up)  # the tracker keeps this relay, and outlives the run
         self._tracker = sink
         self._feed = Feed()
         self._courier: Courier | None = None
         self._is_annex = meta["first_step"] is None
         self._decided = self._is_annex  # until a step has ended, the user may yet open the run
-        self._step = 0  # of the last record
+        self._last_step = math.inf  # that had ended when the user ended the tracker's run
+        self._owed = 0  # the records up to that step
         self._deadline = math.inf
         self._called = False
         self._completed = threading.Event()
@@ -53,7 +59,10 @@ class Relay(SinkWorker):
     def unfinished(self) -> int:
         if not self.wanted:
             return 0
-        return self._feed.total if self._courier is None else self._courier.unsent + self._feed.lost
+        if self._courier is None:
+            return self._owed
+        too_late = self._owed - self._feed.taken
+        return max(self._courier.unsent, too_late) + self._feed.lost
 
     def send(self, record: Record, size: int) -> None:
         self.send_all([record], size)
@@ -64,7 +73,8 @@ class Relay(SinkWorker):
                 self._feed.add(record, size)
         else:
             self._feed.skip(len(records))
-        self._step = max(self._step, records[-1].step)
+        ended = self._last_step < math.inf
+        self._owed += sum(record.step <= self._last_step for record in records) if ended else len(records)
 
     def wake(self) -> None:
         if self.wanted:
@@ -107,9 +117,9 @@ class Relay(SinkWorker):
     def _last_call(self) -> None:
         """On the user's thread, as it ends its run."""
         deadline = time.monotonic() + _LAST_CALL_S
-        waited = time.monotonic() + _LAST_RECORDS_S
-        while self._step < self._tracker.step and not self._stopping and time.monotonic() < waited:
-            time.sleep(0.02)
+        if not self._stopping and (catch_up := self._catch_up()) is not None:
+            catch_up(_LAST_RECORDS_S)
+        self._last_step = self._tracker.step
         if self._thread.is_alive():
             self._deadline, self._called = min(self._deadline, deadline), True
             self.wake()

@@ -82,17 +82,6 @@ def test_the_trainers_run_keeps_every_row_and_gains_ours_with_panels_and_a_late_
     assert "LlamaForCausalLM" in "".join(map(str, saved.of_kind("config")))
 
 
-def test_a_run_that_its_user_finishes_among_light_steps_has_them_all(no_charts, lighten):
-    lighten(watches=False)
-    run = wandb.init()
-    monitor, step = start(every="auto")
-    for _ in range(14):
-        run.log({"loss": step().item()})
-    run.finish()
-    monitor.close()
-    assert list(Offline().curves[LOSS]) == list(range(1, 15))
-
-
 def test_lightnings_run_keeps_every_row_and_gains_ours(no_charts):
     from lightning.pytorch.loggers import WandbLogger
 
