@@ -88,6 +88,12 @@ class Worker(Generic[Item]):
     def _account(self, cpu_s: float) -> None:
         self.cpu_s = cpu_s
 
+    def _handle_next(self, count: int) -> int:
+        """Gives their size. A call of its own, so that they are freed before the thread sleeps."""
+        batch = [self._inbox.popleft() for _ in range(count)]
+        self.handle([item for item, _ in batch])
+        return sum(size for _, size in batch)
+
     def _run(self) -> None:
         self.begin()
         started = time.thread_time()  # start-up is paid once, and says nothing of the cost of a step
@@ -95,11 +101,10 @@ class Worker(Generic[Item]):
             self._wake.wait(self._period_s)
             self._wake.clear()
             self._finishing = self._stopping
-            batch = [self._inbox.popleft() for _ in range(len(self._inbox))]
-            done = self.count_done + len(batch)
-            self.handle([item for item, _ in batch])
+            count = len(self._inbox)
+            done = self.count_done + count
+            self._size_out += self._handle_next(count)
             self.count_done = done
-            self._size_out += sum(size for _, size in batch)
             self._account(time.thread_time() - started)
             if self._finishing:
                 break

@@ -2,15 +2,18 @@
 
 import gc
 import math
+import time
+import weakref
 
 import pytest
 import torch
 from torch import nn
 
 from deepseed_callbacks import load_run, watch
+from deepseed_callbacks.background import Worker
 from deepseed_callbacks.views.export import figures
 from tests.simulated_gpu import SimulatedMachine
-from tests.support import EXACT, mlp, train_step, watched
+from tests.support import EXACT, mlp, train_step, until, watched
 
 
 class Many(nn.Module):
@@ -40,6 +43,19 @@ def test_nothing_piles_up_over_a_thousand_steps_of_two_thousand_parameters():
     run = load_run(monitor.log_dir)
     assert len(run.scalars) == 1000 and run.layers("grad_norm").shape == (20, 20)
     assert sum(file.stat().st_size for file in run.path.iterdir()) < 1_200_000
+
+
+def test_a_sleeping_worker_holds_nothing_that_it_has_handled():
+    worker, item = Worker("idle", capacity=100, period_s=600), torch.ones(1)
+    held = weakref.ref(item)
+    worker.offer(item)
+    del item
+    worker.start()
+    worker.wake()
+    until(lambda: not worker.unfinished)
+    freed = held() is None
+    worker.stop()
+    assert worker.join(time.monotonic() + 60) and freed
 
 
 def test_evaluation_and_forwards_that_end_no_step_hold_a_bounded_number_of_marks(monkeypatch):
