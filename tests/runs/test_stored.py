@@ -2,16 +2,20 @@
 
 `version-1` is a gated Llama on two ranks. It ran to step 5, resumed from step 3, met a NaN at step 6, and was then
 evaluated. `version-1.json` is its export.
+
+`version-1-light` has sparse records: most of its steps hold only the loss, the step time and the sample rate.
+`version-1-callbacks.pickle` holds both callbacks and a record, as a framework or a user's sink may have pickled them.
 """
 
 import json
 import math
+import pickle
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from deepseed_callbacks import load_run
+from deepseed_callbacks import Alert, DeepSeedCallback, DeepSeedLightningCallback, Record, load_run
 from deepseed_callbacks.cli import main
 
 STORED = Path(__file__).parent / "stored"
@@ -66,3 +70,27 @@ def test_the_commands_take_it(capsys):
     assert main(["plan", "--from-run", run, "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["config"]["model"]["n_layers"] == 2
     assert main(["report", run, "-o", "report.html"]) == 0 and "model.layers.1" in Path("report.html").read_text()
+
+
+def test_a_run_with_sparse_records_opens_whole(capsys):
+    folder = STORED / "version-1-light"
+    run = load_run(folder)
+    records = [line for line in map(json.loads, (folder / "deepseed-0001.jsonl").open()) if "step" in line]
+    for record in records:
+        scalars = record["scalars"]
+        np.testing.assert_array_equal(run.scalars.loc[record["step"], list(scalars)], numbers(scalars.values()))
+    assert run.scalars[["time/step_ms", "time/data_ms", "train/lr"]].count().tolist() == [200, 104, 22]
+    assert run.layers("grad_norm").shape == (9, 3) and "damaged_lines" not in run.meta
+    assert [(alert.kind, alert.step) for alert in run.alerts] == [("non_finite", 190)]
+    assert main(["status", str(folder), "--json"]) == 0 and json.loads(capsys.readouterr().out)["step"] == 200
+    assert main(["report", str(folder), "-o", "report.html"]) == 0
+    assert "step 190: the loss is nan" in Path("report.html").read_text()
+
+
+def test_pickled_callbacks_and_records_load():
+    for_trainer, for_lightning, record = pickle.loads((STORED / "version-1-callbacks.pickle").read_bytes())
+    assert record == Record(3, 1.5, {"train/loss": 2.0}, alerts=(Alert("stall", "warning", 3),))
+    assert (type(for_trainer), type(for_lightning)) == (DeepSeedCallback, DeepSeedLightningCallback)
+    for callback in (for_trainer, for_lightning):
+        assert (callback._run.options.every, callback._run.options.on_alert, callback.log_dir) == (7, "stop", None)
+        callback._run.close()
