@@ -28,7 +28,7 @@ import torch
 
 from benchmarks import overhead_jobs as jobs
 from benchmarks import overhead_trainers as trainers
-from benchmarks.overhead_monitors import Bare, DeepSeed, EmptyHooks, Floor, KeepsWatch, SameReads, TraceMl, WandbWatch
+from benchmarks.overhead_monitors import Bare, DeepSeed, EmptyHooks, Floor, SameReads, TraceMl, WandbWatch
 from benchmarks.overhead_race import Cost, Entrant, cost, race
 from deepseed_callbacks import watch
 from deepseed_callbacks.hardware import host_name
@@ -64,9 +64,6 @@ def table(title: str, make_job, others: list[Entrant], options, rounds: int, loo
         background = (entrant.threads_s + entrant.children_s) / each.step_s
         claimed = "" if entrant.claimed is None else f"{entrant.claimed:.2%}"
         say(f"  {entrant.name:20}{each.median:>+12.2%}{cpu:>30}{wall:>30}{background:>12.2%}{claimed:>16}")
-    for entrant in entrants:
-        if isinstance(entrant.monitor, DeepSeed) and not entrant.monitor.governor.watches:
-            say(f"  {entrant.name} gave up the non-finite watch on its light steps.")
     return costs
 
 
@@ -83,12 +80,6 @@ def peers(options) -> None:
     judge("every=1", costs["DeepSeed, every=1"].most, 0.1)
     if "wandb.watch" in costs:
         judge("every=1, as a share of wandb.watch", costs["DeepSeed, every=1"].share_of(costs["wandb.watch"]), 0.1)
-
-
-def watched(options) -> None:
-    others = [Entrant("DeepSeed, watch kept", KeepsWatch)]
-    costs = table(LLAMA, partial(jobs.llama, options.device), others, options, options.rounds)
-    judge("defaults, with the non-finite watch", costs[others[0].name].most, 0.01)
 
 
 def _inside(host: str, loop, ours, options, *more: Entrant) -> dict[str, Cost]:
@@ -209,10 +200,7 @@ def deep_memory(options) -> None:
     judge("added", (deep - bare) / 1e6, max(state / 100, 64e6) / 1e6, "{:.1f} MB")
 
 
-PARTS = {
-    part.__name__: part
-    for part in (memory, deep_memory, hooks, depth, short, medium, watched, trainer, lightning, peers)
-}
+PARTS = {part.__name__: part for part in (memory, deep_memory, hooks, depth, short, medium, trainer, lightning, peers)}
 
 
 def main() -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import socket
 import subprocess
@@ -14,7 +13,7 @@ from unittest import mock
 import torch
 
 from benchmarks.overhead_jobs import Job
-from deepseed_callbacks import governor, watch
+from deepseed_callbacks import watch
 from deepseed_callbacks.devices import Machine
 from deepseed_callbacks.frameworks.adapter import Adapter
 from deepseed_callbacks.hooks import at_backward_end, exits
@@ -60,14 +59,6 @@ class DeepSeed(Bare):
 
     def resume(self) -> None:
         self.paused_s += time.perf_counter() - self.paused_at
-
-
-class KeepsWatch(DeepSeed):
-    """Never gives up the non-finite watch. In a race the governor can drop it from a job that would keep it alone."""
-
-    def __init__(self, job: Job, folder: str, stack: ExitStack, **options) -> None:
-        super().__init__(job, folder, stack, **options)
-        self.governor._plan = mock.patch.object(governor, "_ALWAYS_WATCHED", math.inf)(self.governor._plan)
 
 
 class EmptyHooks(Bare):

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from .light import LightStep, Tick
 from .progress import Progress
 from .ranks.merge import Merged
 from .schema import Record
 
-_NOTHING: Mapping[str, Any] = {}
 _RATES = (("samples", "throughput/samples_per_s"), ("tokens", "throughput/tokens_per_s"), ("ideal_s", "throughput/mfu"))
 
 
@@ -29,24 +26,6 @@ def assemble(merged: Merged, layer_names: Sequence[str], progress: Progress) -> 
     if layers or reading.squares:
         layers = {key: values for key, values in (layers | _norms(reading.squares, layer_names)).items() if values}
     return Record(reading.step, reading.time, scalars, layers, reading.bins, merged.ranks)
-
-
-def assemble_light(light: LightStep, progress: Progress) -> Record:
-    scalars, sums = light.measures()
-    if sums:
-        scalars.update(_rates(sums, scalars.get("time/step_ms")))
-    scalars.update(progress.advance(light.step, sums.get("tokens"), light.clock, brief=True))
-    return Record(light.step, light.time, scalars, _NOTHING, _NOTHING, _NOTHING)
-
-
-def assemble_tick(tick: Tick, progress: Progress) -> Record:
-    step, time, clock, loss, took_s, samples = tick
-    scalars = {"train/loss": loss, "time/step_ms": took_s * 1000}
-    if samples is not None and took_s:
-        scalars["throughput/samples_per_s"] = samples / took_s
-    if progress.has_goal:
-        scalars.update(progress.advance(step, None, clock, brief=True))
-    return Record(step, time, scalars, _NOTHING, _NOTHING, _NOTHING)
 
 
 def _rates(sums: dict[str, float], step_ms: float | None) -> dict[str, float]:

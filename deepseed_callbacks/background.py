@@ -5,8 +5,6 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
-from itertools import repeat
 from typing import Generic, TypeVar
 
 Item = TypeVar("Item")
@@ -51,21 +49,6 @@ class Worker(Generic[Item]):
         if held > self._capacity // 8:
             self._wake.set()
         return True
-
-    def offer_all(self, items: Sequence[Item], size: int) -> int:
-        """`offer` for many of one size. Gives how many there was no room for."""
-        held = self._size_in - self._size_out
-        taken = items[: max((self._capacity - held) // size, 0)]
-        self._size_in += size * len(taken)
-        self._count_in += len(taken)
-        self._inbox.extend(zip(taken, repeat(size)))
-        if held > self._capacity // 8:
-            self._wake.set()
-        return len(items) - len(taken)
-
-    def relax(self) -> None:
-        """Wake half as often, since a thread's first work after a sleep costs as much as dozens of items."""
-        self._period_s *= 2
 
     def wake(self) -> None:
         self._wake.set()

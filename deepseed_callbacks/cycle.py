@@ -16,7 +16,6 @@ from . import lifetime
 from .delivery import Delivery
 from .describe import Host, describe, describe_hardware, describe_model
 from .devices import Machine, Mark
-from .dispatch import DispatchMeter
 from .governor import Governor
 from .guard import Guard
 from .hooks import Wraps, compiler_listens, eagerly
@@ -24,14 +23,13 @@ from .options import Options, misspelt_variables
 from .outlet import CLOSE_WAIT_S
 from .probes.base import Outcome, Probe, Site
 from .probes.batch import Batch, BatchReader
-from .probes.phases import BACKWARD, DATA, FORWARD, IDLE, OPTIMIZER, OTHER, UNSEEN, UNSPLIT, Timeline
+from .probes.phases import BACKWARD, DATA, FORWARD, IDLE, OPTIMIZER, OTHER, Timeline
 from .probes.roster import Roster
 from .probes.tracer import Tracer
 from .pulse import Pulse
 from .ranks.job import Job
 from .settings import Settings
 from .sharding.layout import Layout
-from .skim import Skim
 from .step import Span, Step
 
 _DEVICE_WAIT_S = 5.0
@@ -44,7 +42,6 @@ class Cycle:
     timeline: Timeline
     under_way: bool  # whether this step has done any training yet
     forward_seen: bool
-    light = False  # whether this step is left to `skim`
 
     def __init__(self, layout: Layout, options: Options, host: Host, job: Job, guard: Guard, machine: Machine) -> None:
         self.closed = False
@@ -55,8 +52,7 @@ class Cycle:
         facts = describe(layout, device, options, host)
         self.done: int = facts.snapshot()["first_step"] - 1  # the last step that has ended
         self._start = self.done
-        self._total_steps: int | None = facts.snapshot()["total_steps"]
-        governor = Governor(options.every, options.overhead_budget, may_lighten=Skim.suits(layout, options))
+        governor = Governor(options.every, options.overhead_budget)
         self.site = Site(layout.layers, layout, options, facts, guard, machine, device, governor)
         self.site.callback = self._callback
         self.batches, self.settings = BatchReader(layout.model), Settings(self.site)
@@ -64,7 +60,6 @@ class Cycle:
         self.tracer = Tracer(self.site, self._roster.emit, self.run)
         self._clock = machine.clock
         self._busy = False
-        self._dispatch = DispatchMeter(machine.clock)
         self.gap = DATA  # the phase that follows a step
         self._updating: int | None = None
         self._attached = False
@@ -75,7 +70,6 @@ class Cycle:
         for message in misspelt_variables():
             guard.warn(message)
         self._roster.hire()
-        self.skim = Skim(self)
         wraps = Wraps()
         self.on_close.append(wraps.undo)
         layout.hook(wraps, self.enter)
@@ -113,7 +107,7 @@ class Cycle:
         finally:
             self._busy = False
             pulse.at, pulse.phase = self._clock(), self.timeline.phase
-            self.site.cost_s += pulse.at - started + self.site.dispatch_s
+            self.site.cost_s += pulse.at - started
 
     def _callback(self, probe: Probe, work: Callable[..., object]) -> Callable[..., None]:
         return partial(self.enter, self._roster.call, probe, work)
@@ -123,8 +117,7 @@ class Cycle:
     def begin_gap(self, phase: str) -> None:
         """Time between phases is data time by default. An adapter that sees the fetch says which is which."""
         self.gap = OTHER
-        if not self.skim.terse:
-            self.timeline.enter(phase)
+        self.timeline.enter(phase)
 
     def idle(self, ended: bool) -> None:
         """The gap under way is evaluation or saving. Training time starts again now if ``ended``."""
@@ -132,7 +125,7 @@ class Cycle:
         self.timeline.turn_idle()
         if ended:
             self.timeline.end_idle()
-        self._poll()
+        self.delivery.poll()
 
     def pause(self) -> None:
         """Evaluation or saving begins now. `idle` says when it has ended."""
@@ -147,9 +140,6 @@ class Cycle:
             self._roster.emit("attach", self.step)
 
     def forward_begin(self, args: Sequence[Any], kwargs: Mapping[str, Any], module: nn.Module | None = None) -> None:
-        if self.light:
-            self.skim.forward_begin(args, kwargs)
-            return
         if self.timeline.phase == IDLE:  # nothing marked where the idle time ended and the fetch began
             self.timeline.whole = False
         if self.done == self._start:
@@ -170,18 +160,13 @@ class Cycle:
 
     def forward_resume(self) -> None:
         """A forward that brings no samples of its own."""
-        if self.light:
-            self.timeline.enter(UNSEEN if self.skim.terse else FORWARD)
-        elif not self.in_forward:
+        if not self.in_forward:
             self.attach()
             self.site.batch = self._batch
             self.tracer.forward_begin(None)
             self.timeline.enter(FORWARD)
 
     def forward_end(self, output: Any) -> None:
-        if self.light:
-            self.skim.forward_end(output)
-            return
         self._between_phases()
         if self.step.deep:
             self.tracer.forward_end(self.step, output)
@@ -191,31 +176,21 @@ class Cycle:
 
     def backward_begin(self) -> None:
         self.under_way = True
-        if not self.light:
-            self.timeline.enter(BACKWARD)
-        elif not self.skim.terse:
-            self.timeline.enter(UNSPLIT)
+        self.timeline.enter(BACKWARD)
 
     def backward_end(self) -> None:
-        if self.light:
-            return
         if self.timeline.phase == BACKWARD:
             self._between_phases()
         self._roster.emit("backward_end", self.step)
         self.delivery.poll()
 
     def gradients_ready(self) -> None:
-        if self.light:
-            return
         self._emit_timed("gradients_ready")
         if self._updating is not None:  # in an optimizer's closure, the update has yet to come
             self._emit_timed("update_begin", self._updating)
 
     def update_begin(self, optimizer: int = 0) -> None:
         self.under_way = True
-        if self.light:
-            self.backward_begin()
-            return
         if self.step.deep:
             self.timeline.enter(OTHER)
         self._emit_timed("update_begin", optimizer)
@@ -223,8 +198,6 @@ class Cycle:
         self.timeline.enter(OPTIMIZER)
 
     def update_end(self, optimizer: int = 0) -> None:
-        if self.light:
-            return
         self._updating = None
         self.timeline.enter(OTHER)
         self._emit_timed("update_end", optimizer)
@@ -235,21 +208,15 @@ class Cycle:
         self._roster.emit("abandon", self.step)
 
     def micro_end(self, outcome: Outcome, last: bool) -> None:
-        if self.timeline.phase == FORWARD and not self.light:  # its end was missed, so it has run on through backward
+        if self.timeline.phase == FORWARD:  # its end was missed, so it has run on through backward
             self.timeline.relabel(OTHER)
         self.step.last_micro_batch = last
-        if self.light:
-            self.skim.micro_end(outcome)
-        else:
-            self._roster.emit("micro_end", self.step, outcome)
+        self._roster.emit("micro_end", self.step, outcome)
         self.site.batch, self._batch, self.under_way = None, None, True
-        if not (last or self.skim.terse):
+        if not last:
             self.timeline.enter(self.gap)
 
     def step_end(self) -> None:
-        if self.light:
-            self.skim.step_end()
-            return
         step, started = self.step, self._clock()
         if self.done == self._start:  # lazy modules have their parameters by now
             self._follow_device()
@@ -258,7 +225,6 @@ class Cycle:
         self.done, boundary = step.number, None
         try:
             timeline.enter(OTHER)
-            self.site.dispatch_s = self._dispatch.measure()
             timeline.whole &= self.forward_seen or not timeline.was_idle  # or training was taken for evaluation
             self._roster.emit("step_end", step)
             if step.deep:
@@ -273,13 +239,12 @@ class Cycle:
         self.pulse.done, self.pulse.thread_id = self.done, threading.get_ident()
         self.delivery.poll()
         self.delivery.outlet.at_step_end(self.done)
-        self._lighten()  # only now, since what the probes have just found may forbid it
         self.timeline.enter(self.gap)
         self.guard.raise_held()
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         """Record the user's scalars: with the step under way, or else with the one that last ended."""
-        self._poll()
+        self.delivery.poll()
         step = self.step if self.under_way else Step(self.done, False, self.site.machine)
         step.report_all(metrics, self.guard)
         if step is not self.step:
@@ -288,26 +253,20 @@ class Cycle:
 
     def epoch_end(self) -> None:
         """For a framework that does not count epochs itself."""
-        self._poll()
+        self.delivery.poll()
         step = Step(self.done, False, self.site.machine)
         step.reading.ends_epoch = True
         self.delivery.post(step)
         self.delivery.poll()
 
     def flush(self) -> None:
-        self._poll()
+        self.delivery.poll()
         self.delivery.flush()
 
     def collect(self) -> None:
         """Hand over the ended steps, waiting a moment for the device. Only for when the user ends a tracker's run."""
-        self.enter(self._poll)
+        self.enter(self.delivery.poll)
         self.enter(self.delivery.await_device)
-
-    def end_stretch(self) -> None:
-        """The step that has just begun is not light after all."""
-        self.light = False
-        self._begin_step(self.timeline.start)
-        self.timeline.enter(self.gap)
 
     def report_error(self, error: BaseException) -> None:
         self.delivery.report_error(self.step.number, error)
@@ -320,10 +279,7 @@ class Cycle:
         try:
             for undo in (*self.on_close, self.tracer.close):
                 self.guard.attempt("removing the hooks", undo)
-            self.guard.attempt("reading the last steps", self._poll)
-            if self.light:  # a tracker's run may have been opened since the last look
-                self.delivery.outlet.at_step_end(self.done)
-            self.light = self.skim.terse = False
+            self.guard.attempt("reading the last steps", self.delivery.poll)
             self.delivery.drain(_DEVICE_WAIT_S)
             self._roster.close()
             if error is not None:
@@ -342,23 +298,8 @@ class Cycle:
         device = self.site.device
         self.step = Step(self.done + 1, self.site.governor.is_deep(self.steps_taken), self.site.machine)
         self.under_way, self.forward_seen, self._updating = False, False, None
-        if not self.step.deep:
-            self.site.layout.forget()
         # What we do between two steps is not the wait for data.
         self.timeline = Timeline(device, device.mark(), DATA) if boundary is None else Timeline(device, boundary, OTHER)
-
-    def _lighten(self) -> None:
-        if not self.step.deep and (count := self.site.governor.light_steps(self.steps_taken)):
-            last = self.done + count
-            if self._total_steps and self.done < self._total_steps:  # the run's last step has all the scalars
-                last = min(last, self._total_steps - 1)
-            self.light = last > self.done and self.skim.begin(last)
-
-    def _poll(self) -> None:
-        if self.light:
-            self.skim.send()
-        else:
-            self.delivery.poll()
 
     def _follow_device(self) -> None:
         """A model may be moved between being watched and its first step."""

@@ -8,14 +8,12 @@ from functools import partial
 from typing import Any
 
 from .describe import Host
-from .light import LightStep
 from .outbox import Outbox
 from .outlet import Outlet
 from .pipeline import Pipeline
 from .probes.base import Site
 from .probes.phases import TIME_KEYS, Timeline
 from .probes.roster import Roster
-from .probes.throughput import add_up
 from .pulse import Pulse
 from .ranks.gatherer import StoreGatherer
 from .ranks.job import Job
@@ -39,7 +37,6 @@ class Delivery:
         self.sinks: list[Sink] = []
         saved: Mapping[str, Any] = host.saved if host.saved and host.saved.get("step") == pulse.done else {}
         self._tokens: tuple[int, float | None] = (pulse.done, saved.get("tokens") if pulse.done else 0)
-        self._uncounted: list[LightStep] = []  # since the last step that was not light
         self._reported_error = 0
         self.outlet = self._open_outlet(host, job, pulse)
         self.outlet.others = site.workers
@@ -62,12 +59,7 @@ class Delivery:
         if timeline is not None:
             step.finishers.append((None, partial(self._account, step, timeline)))
         if not self._outbox.post(step):
-            self._site.facts.count_dropped("device", step.carries or 1)
-
-    def submit_light(self, light: LightStep) -> None:
-        """Take one whose slots and marks have been read."""
-        self._uncounted.append(light)
-        self.outlet.submit_light(light)
+            self._site.facts.count_dropped("device")
 
     def report_error(self, step: int, error: BaseException) -> None:
         """Tell the alert rules what a step has raised. This does not wait for the device."""
@@ -93,7 +85,6 @@ class Delivery:
 
     def state(self) -> dict[str, Any]:
         """What a checkpoint needs, so that a resumed job continues this run."""
-        self._count_light_tokens()
         step, tokens = self._tokens  # this rank's alone; a whole job's total is read back from the run log
         alone = self._site.layout.world_size == 1
         return {"log_dir": str(self.outlet.log_dir), "step": step, "tokens": tokens if alone else None}
@@ -107,13 +98,6 @@ class Delivery:
         step.finishers = []
         self.outlet.submit(step.reading)
 
-    def _count_light_tokens(self) -> None:
-        uncounted, self._uncounted = self._uncounted, []
-        for light in uncounted:
-            sums: dict[str, float] = {}
-            add_up(light.counts, sums)
-            self._count_tokens(light.step, sums)
-
     def _count_tokens(self, step: int, sums: Mapping[str, float]) -> None:
         tokens, total = sums.get("tokens"), self._tokens[1]
         self._tokens = (step, None if tokens is None or total is None else total + tokens)
@@ -125,7 +109,6 @@ class Delivery:
         reading.scalars.update(times)
         if len(times) < len(TIME_KEYS):
             site.facts.explain([key for key in TIME_KEYS if key not in times], timeline.why_missing(timeline.whole))
-        self._count_light_tokens()
         self._count_tokens(step.number, reading.sums)
         cost_s = step.cost_s
         if step.device_cost:  # our kernels and our Python overlap, so the longer of the two is what training can lose

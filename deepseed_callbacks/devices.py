@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -20,7 +19,6 @@ class Device:
 
     times_phases = True
     runs_ahead = False  # whether calls return before their work is done
-    at_hand = True  # whether its values can be read at once, with no copy and no wait
 
     def __init__(self, where: torch.device, clock: Clock) -> None:
         self.where = where
@@ -54,7 +52,7 @@ class Device:
 class UntimedDevice(Device):
     """An accelerator whose events we do not use, such as Apple's. Reading its values waits for it, once a step."""
 
-    times_phases = at_hand = False
+    times_phases = False
 
     def fetch(self, packed: torch.Tensor) -> torch.Tensor:
         return packed.cpu()
@@ -63,17 +61,17 @@ class UntimedDevice(Device):
         return {"device": str(self.where), "name": self.where.type}
 
 
-def _pinned(size: int) -> torch.Tensor:
-    return torch.empty(size, dtype=torch.float32, device="cpu", pin_memory=True)
+def _pinned(size: int, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(size, dtype=dtype, device="cpu", pin_memory=True)
 
 
 class CudaDevice(Device):
     """A GPU, timed by events on its current stream and read through pinned buffers."""
 
-    runs_ahead, at_hand = True, False
+    runs_ahead = True
 
     def __init__(
-        self, where: torch.device, clock: Clock, cuda: Any = torch.cuda, pinned: Callable[[int], Any] = _pinned
+        self, where: torch.device, clock: Clock, cuda: Any = torch.cuda, pinned: Callable[..., Any] = _pinned
     ) -> None:
         super().__init__(where, clock)
         self._cuda = cuda
@@ -92,7 +90,7 @@ class CudaDevice(Device):
         return float(start.elapsed_time(end))
 
     def fetch(self, packed: torch.Tensor) -> torch.Tensor:
-        buffer: torch.Tensor = self._pinned(packed.numel())
+        buffer: torch.Tensor = self._pinned(packed.numel(), packed.dtype)
         buffer.copy_(packed, non_blocking=True)
         return buffer
 
@@ -122,10 +120,6 @@ class Machine:
     def __init__(self, clock: Clock = time.perf_counter) -> None:
         self.clock = clock
         self._devices: dict[torch.device, Device] = {}
-
-    @cached_property
-    def host(self) -> Device:
-        return self.device(torch.device("cpu"))
 
     def device(self, where: torch.device) -> Device:
         if where not in self._devices:

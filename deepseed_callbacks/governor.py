@@ -1,21 +1,15 @@
-"""Decides which steps are deep, ordinary or light, so that our cost stays within its budget."""
+"""Decides which steps are deep, so that our cost stays within its budget."""
 
 from __future__ import annotations
 
 import math
 from collections import deque
-from random import Random
 from statistics import median_low
 from typing import Literal
 
 _LEAST_SHARE = 0.25  # of the budget, for the costlier kinds of step, however much the commonest uses
 _HEADROOM = 0.8  # part of our cost cannot be timed, such as the caches that we disturb
 _EXTRA_SHARE = 0.25  # of the budget, for work that a probe would like to do on every step
-
-# A run's first steps are where most goes wrong, and they are too few to cost much.
-_BEFORE_LIGHT = 64
-_ALWAYS_WATCHED = 1024
-_HIDDEN_BUDGETS = 2.0  # that the non-finite watch may take of the host's time, where a device can work meanwhile
 
 # When steps turn slower, a few deep steps in a row let the rules name the layer without waiting for the next interval.
 _CLOSE_LOOK_STEPS = 4
@@ -36,19 +30,13 @@ def _interval(extra_s: float, left_s: float) -> int:
 class Governor:
     """Counts our cost against the training time, and spaces the costlier steps."""
 
-    def __init__(self, every: Literal["auto"] | int, budget: float, may_lighten: bool = False) -> None:
-        self.watches = True  # whether light steps look for the origin of a NaN
-        self.device_overlaps = False
+    def __init__(self, every: Literal["auto"] | int, budget: float) -> None:
         self._every = every
-        self.may_lighten = may_lighten and every == "auto"
         self._budget = budget * _HEADROOM
         self._step_s: deque[float] = deque(maxlen=31)
-        self._light_cost_s: dict[bool, deque[float]] = {True: deque(maxlen=7), False: deque(maxlen=7)}  # by `watches`
         self._plain_cost_s: deque[float] = deque(maxlen=31)
         self._deep_cost_s: deque[float] = deque(maxlen=3)
         self._interval = 1
-        self._spacing = 1  # of the steps that are not light
-        self._random = Random(0)  # our own, so that the job's is not disturbed
         self._steps = 0
         self._spent_s = 0.0
         self._trained_s = 0.0
@@ -69,34 +57,19 @@ class Governor:
         # The powers of two below the interval give a short run its charts, at a cost that fades.
         return index % self._interval == 0 or (index < self._interval and index & (index - 1) == 0)
 
-    def light_steps(self, index: int) -> int:
-        """How many light steps may follow ``index`` steps, if the next is not deep."""
-        if index < _BEFORE_LIGHT or self._slower:
-            return 0
-        most = 1 << index.bit_length() - 1
-        spacing = min(self._spacing, most)
-        # At a steady spacing, every ordinary step could be an epoch's first, and its wait for data pass for the rule.
-        uneven = spacing - 1 + self._random.randint(-(spacing // 2), spacing // 2)
-        return min(uneven, -index % min(self._interval, most))
-
     def observe(self, deep: bool, cost_s: float, step_s: float, background_s: float) -> None:
         """Take a finished step. ``background_s`` is our threads' CPU time since the start."""
         self._count(1, cost_s, step_s)
         self._background_s = background_s
         self._step_s.append(step_s)
         (self._deep_cost_s if deep else self._plain_cost_s).append(cost_s)
-        if deep or self._steps % 16 == 0 or self._spacing > 16:
+        if deep or self._steps % 16 == 0:
             self._plan()
         if not deep:
             self._slower = self._slower + 1 if step_s > _SLOWER * self.typical_s else 0
             if self._slower == _RECENT and self._looks >= 1:
                 self._looks -= 1
                 self._look_until = self._next + _CLOSE_LOOK_STEPS
-
-    def observe_light(self, steps: int, cost_s: float, steps_s: float, watched: bool) -> None:
-        """Take several finished light steps together."""
-        self._count(steps, cost_s, steps_s)
-        self._light_cost_s[watched].append(cost_s / steps)
 
     def can_afford(self, cost_s: float) -> bool:
         """Whether this much more on every step is a small part of the budget."""
@@ -120,13 +93,4 @@ class Governor:
         plain, deep = _typical(self._plain_cost_s), _typical(self._deep_cost_s)
         background, least = self._background_s / self._steps, allowed * _LEAST_SHARE
         left = allowed - background - plain
-        if left >= least or not self.may_lighten:
-            self._interval, self._spacing = _interval(deep - plain, max(left, least)), 1
-            return
-        watched = _typical(self._light_cost_s[True]) + background
-        most = allowed * _HIDDEN_BUDGETS if self.device_overlaps else allowed
-        self.watches = self._steps < _ALWAYS_WATCHED or watched <= most
-        light = _typical(self._light_cost_s[self.watches])
-        each = max(allowed - background - light, least / 2) / 2
-        self._interval = _interval(deep - light, each)
-        self._spacing = min(_interval(plain - light, each), self._interval)
+        self._interval = _interval(deep - plain, max(left, least))

@@ -17,7 +17,7 @@ class Outbox:
         self._steps: deque[Step] = deque()
 
     def __len__(self) -> int:
-        return sum(step.carries or 1 for step in self._steps)
+        return len(self._steps)
 
     def post(self, step: Step) -> bool:
         """Whether there was room."""

@@ -11,7 +11,6 @@ from typing import Any
 from .background import Worker
 from .facts import Facts
 from .guard import Guard
-from .light import LIGHT_SIZE, LightStep
 from .reading import Reading
 from .responder import Responder
 from .schema import Alert
@@ -25,8 +24,6 @@ _SETTLE_S = 1.0
 
 class Outlet(Worker[Any]):
     """Rank 0's is the `Pipeline`, and every other rank's a `Reporter`."""
-
-    follows_steps = False  # whether `at_light_step_end` does anything
 
     def __init__(self, facts: Facts, guard: Guard, responder: Responder) -> None:
         super().__init__("log", _CAPACITY, _PERIOD_S)
@@ -49,24 +46,9 @@ class Outlet(Worker[Any]):
 
     def submit(self, reading: Reading) -> None:
         alarming = "non_finite" in reading.signals or not math.isfinite(reading.sums.get("loss", 0))
-        self._submit(reading, reading.size(), alarming, reading.trained)
-
-    def relax(self) -> None:
-        super().relax()
-        for worker in self._workers()[1:]:
-            worker.relax()
-
-    def submit_light(self, light: LightStep) -> None:
-        """Only a `Pipeline` is given these, and `Tick`s."""
-        if light.signals or self.alarming:
-            self._submit(light, LIGHT_SIZE, "non_finite" in (light.signals or ()), trained=True)
-        elif not self.offer(light, LIGHT_SIZE):
-            self._drop()
-
-    def _submit(self, item: Reading | LightStep, size: int, alarming: bool, trained: bool) -> None:
-        was_alarming, self.alarming = self.alarming, alarming if trained else self.alarming
+        was_alarming, self.alarming = self.alarming, alarming if reading.trained else self.alarming
         offered = self._alerts_offered
-        if not self.offer(item, size):
+        if not self.offer(reading, reading.size()):
             self._drop()
         if alarming and not was_alarming:
             self.wake()
@@ -91,9 +73,6 @@ class Outlet(Worker[Any]):
 
     def at_step_end(self, step: int) -> None:
         """On the training thread."""
-
-    def at_light_step_end(self, step: int) -> None:
-        """The same, with no look for a tracker's run. It raises nothing."""
 
     def finish(self, deadline: float | None = None) -> None:
         """Ask for the end, by ``deadline`` on `time.monotonic`, without waiting for it."""

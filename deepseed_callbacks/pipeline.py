@@ -6,15 +6,13 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby, repeat
 from typing import Any
 
 from .alerts.examiner import Examiner
-from .assemble import assemble, assemble_light, assemble_tick
+from .assemble import assemble
 from .background import Worker
 from .facts import Facts
 from .guard import Guard
-from .light import LIGHT_SIZE, LightStep, Tick
 from .outlet import Outlet
 from .progress import Progress
 from .pulse import Pulse
@@ -78,11 +76,6 @@ class Pipeline(Outlet):
     def at_step_end(self, step: int) -> None:
         for sink in self._relays:
             sink.at_step_end(step)
-            self.follows_steps |= sink.wanted
-
-    def at_light_step_end(self, step: int) -> None:
-        for sink in self._relays:
-            sink.follow(step)
 
     def _attempt(self, topic: str, work: Any, *args: Any) -> None:
         self._guard.attempt(topic, work, *args, hold=True)
@@ -114,13 +107,9 @@ class Pipeline(Outlet):
         if self._tokens_before is None:
             self._facts.explain(["progress/tokens"], f"The run log does not say how many tokens {done} steps had used.")
 
-    def handle(self, items: list[Reading | LightStep | Tick]) -> None:
+    def handle(self, items: list[Reading]) -> None:
         self._published = self._urgent = False
-        for kind, alike in groupby(items, type) if items else [(Reading, iter(()))]:
-            if kind is Reading:
-                self._attempt("making a record", self._gather, list(alike), False)
-            else:
-                self._attempt("making a record", self._emit_light, list(alike), kind is tuple)
+        self._attempt("making a record", self._gather, items, False)
         if self._finishing:
             if self._orphaned:
                 self._facts.set("state", "finished")
@@ -159,21 +148,6 @@ class Pipeline(Outlet):
         self._guard.attempt("the alert rules", self._examine, record, merged, alerts, hold=True)
         size = merged.reading.size() + sum(map(len, merged.ranks.values()))
         self._publish(replace(record, alerts=tuple(alerts)) if alerts else record, size)
-
-    def _emit_light(self, steps: Sequence[Any], terse: bool) -> None:
-        """Light steps are many and alike, so each stage takes them all together."""
-        records = list(map(assemble_tick if terse else assemble_light, steps, repeat(self._progress)))
-        signals = {} if terse else {place: {0: step.signals} for place, step in enumerate(steps) if step.signals}
-        self._attempt("the alert rules", self._examiner.examine_all, records, signals)
-        self._published = True
-        if terse and not any(record.alerts for record in records):
-            if not self._log.write_all(records):
-                self._drop(len(records))
-        else:
-            for record in records:
-                self._keep(record)
-        for sink in self._sinks:
-            sink.send_all(records, LIGHT_SIZE)
 
     def _examine(self, record: Record, merged: Merged, alerts: list[Alert]) -> None:
         alerts += self._examiner.examine(record, merged.signals)

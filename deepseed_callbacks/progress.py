@@ -35,7 +35,6 @@ class Progress:
         self._epochs = epochs_before
         self._token_budget = token_budget
         self._total_steps = total_steps
-        self.has_goal = bool(token_budget or total_steps)
         self._window: deque[_Point] = deque()
         self._last: float | None = None
         self._gap_s = 0.0  # the latest, less any pause
@@ -56,8 +55,8 @@ class Progress:
         self._stalled = True
         return {"progress/steps_per_s": 0.0} | ({"progress/tokens_per_s": 0.0} if self._counts_tokens else {})
 
-    def advance(self, step: int, tokens: float | None, clock: float, brief: bool = False) -> dict[str, float]:
-        """Take a finished step, and give its progress scalars. If ``brief``, they are only those that count up."""
+    def advance(self, step: int, tokens: float | None, clock: float) -> dict[str, float]:
+        """Take a finished step, and give its progress scalars."""
         self._tokens = None if self._tokens is None or tokens is None else self._tokens + tokens
         self._counted, self._counts_tokens = self._counted + (tokens or 0.0), tokens is not None
         self._split_gap(clock)
@@ -69,7 +68,7 @@ class Progress:
         then = window[0]
 
         scalars = {} if self._tokens is None else {"progress/tokens": self._tokens}
-        if clock > then.clock and not brief:
+        if clock > then.clock:
             scalars["progress/steps_per_s"] = (step - then.step) / (clock - then.clock)
             if self._counts_tokens:
                 scalars["progress/tokens_per_s"] = (self._counted - then.tokens) / (clock - then.clock)
@@ -80,7 +79,7 @@ class Progress:
         else:
             return scalars
         scalars["progress/fraction"] = min(done / total, 1.0)
-        if not brief and gained > 0 and self._worked_s > then.worked_s:
+        if gained > 0 and self._worked_s > then.worked_s:
             work_s = max(total - done, 0) * (self._worked_s - then.worked_s) / gained
             scalars["progress/eta_s"] = work_s * (1 + (self._paused_s + self._pause_s) / self._worked_s)
         return scalars

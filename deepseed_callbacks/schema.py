@@ -76,7 +76,7 @@ _METRICS = (
         "train/grad_norm",
         "",
         "L2 norm of the whole gradient, unscaled and before clipping. On every step where the framework computes it, "
-        "otherwise on deep steps. On light steps, only the Trainer's.",
+        "otherwise on deep steps.",
     ),
     Metric("train/loss_scale", "", "The loss scale that the step's backward used."),
     Metric("train/skipped", "", "1 if the loss scaler skipped the update, else 0. Only with a loss scaler."),

@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from operator import methodcaller
 from typing import Any
 
 import torch
@@ -13,9 +12,6 @@ import torch
 from .devices import Device, Machine, Mark
 from .guard import Guard
 from .reading import Reading
-
-FEW_VALUES = 512  # up to this many are added up in Python sooner than torch can begin, with its code out of the cache
-_ZEROS = methodcaller("count", 0)
 
 
 class Slot:
@@ -52,7 +48,6 @@ class Step:
         self.number = step_number
         self.deep = deep
         self.ended = False
-        self.carries = 0  # light steps that travel with it
         self.last_micro_batch = False  # whether the micro-batch that is ending is known to be the step's last
         self.scale_unknown = False  # a loss scaler was found only after the gradients had been read
         self.reading = Reading(step_number)
@@ -69,10 +64,8 @@ class Step:
     def keep(self, tensor: torch.Tensor) -> Slot:
         """Send a small tensor, which nobody will change, to the host with the step's others."""
         slot = Slot()
-        if self.is_at_hand(tensor):
-            slot.values = (tensor if tensor.dim() == 1 else tensor.ravel()).tolist()
-        else:
-            self._tensors.setdefault(self._machine.device(tensor.device), []).append((slot, tensor.float().ravel()))
+        values = tensor if tensor.dtype == torch.float64 else tensor.float()
+        self._tensors.setdefault(self._machine.device(tensor.device), []).append((slot, values.ravel()))
         return slot
 
     def keep_each(self, scalars: Sequence[torch.Tensor]) -> Callable[[], list[float]]:
@@ -87,25 +80,15 @@ class Step:
             value for _, value in sorted(p for at, slot in slots for p in zip(at, slot.values, strict=True))
         ]
 
-    def is_at_hand(self, tensor: torch.Tensor) -> bool:
-        return type(tensor) is torch.Tensor and tensor.is_cpu and self._machine.host.at_hand
-
     def keep_number(self, value: Any) -> Amount:
         """A number, or the mean of a tensor, which its owner is then free to change."""
         if not isinstance(value, torch.Tensor):
             return value if isinstance(value, Slot) else float(value)
-        if not value.dim() and self.is_at_hand(value):
-            return float(value.tolist())  # type: ignore[arg-type]
         value = value.detach()
         if hasattr(value, "to_local"):  # a DTensor
             value = value.to_local()
-        return self.keep(value.to(torch.float32, copy=True) if value.numel() == 1 else value.float().mean())
-
-    def keep_count(self, mask: torch.Tensor) -> Amount:
-        """How many of a matrix's elements are not zero."""
-        if mask.numel() <= FEW_VALUES and self.is_at_hand(mask):
-            return mask.numel() - sum(map(_ZEROS, mask.tolist()))
-        return self.keep_number(mask.count_nonzero())
+        dtype = torch.promote_types(value.dtype, torch.float32)
+        return self.keep(value.to(dtype, copy=True) if value.numel() == 1 else value.to(dtype).mean())
 
     def report(self, key: str, value: Any) -> None:
         """Record a scalar that needs no more work, in place of any earlier one."""
@@ -122,14 +105,6 @@ class Step:
                 if guard.strict:
                     raise TypeError(f"DeepSeed cannot log {key!r}: its value is not a single number.") from None
                 guard.warn(f"{key!r} is not logged: its value is not a single number.")
-
-    def take_reported(self) -> dict[str, Amount]:
-        reported, self.reported = self.reported, {}
-        return reported
-
-    @property
-    def awaits_device(self) -> bool:
-        return bool(self._tensors or self._marks)
 
     def mark(self, device: Device) -> Mark:
         mark = device.mark()

@@ -52,12 +52,12 @@ class SimulatedCuda:
 
         return Event()
 
-    def pinned(self, size):
+    def pinned(self, size, dtype):
         cuda = self
 
         class Buffer:
             def copy_(self, source, non_blocking=False):
-                assert non_blocking and source.numel() == size
+                assert non_blocking and (source.numel(), source.dtype) == (size, dtype)
                 cuda.copies += 1
                 self.ticket, self.source = cuda._issue(), source
 

@@ -99,18 +99,6 @@ def test_neither_deep_nor_ordinary_steps_synchronize():
     assert run.scalars.loc[5, "progress/tokens"] == 10 * batch["attention_mask"].sum().item()
 
 
-@pytest.mark.parametrize("watches", [True, False])
-def test_light_steps_do_not_synchronize_and_keep_each_loss(lighten, watches):
-    lighten(watches)
-    model, batch = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 1)).cuda(), torch.randn(8, 64, device="cuda")
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    with watch(model, optimizer, **EXACT | {"every": "auto"}) as monitor, no_synchronizing():
-        losses = [train_step(model, optimizer, monitor, batch).detach() for _ in range(20)]
-    scalars = load_run(monitor.log_dir).scalars
-    assert scalars["train/loss"].tolist() == torch.stack(losses).tolist() and (scalars["time/step_ms"] > 0).all()
-    assert scalars["time/backward_ms"].dropna().index.tolist() == [1, 2, 9, 17]
-
-
 def test_weights_are_bit_identical():
     def train(monitored):
         torch.manual_seed(0)

@@ -9,25 +9,18 @@ from typing import Any
 
 class Contention:
     def __init__(self) -> None:
-        self._samples: dict[int, deque[tuple[int, float, float]]] = defaultdict(lambda: deque(maxlen=300))
-        self._last: dict[int, int] = {}  # the step of each rank's latest sample, where its next begins
+        self._samples: dict[int, deque[tuple[float, float]]] = defaultdict(lambda: deque(maxlen=300))
 
-    def note(self, step: int, signals: Mapping[int, Mapping[str, Any]]) -> None:
+    def note(self, signals: Mapping[int, Mapping[str, Any]]) -> None:
         for rank, said in signals.items():
             if "waited" in said:
                 waited, elapsed = said["waited"]
-                self._samples[rank].append((self._last.get(rank, 0), waited, elapsed))
-                self._last[rank] = step
-
-    def seconds_after(self, step: int) -> float | None:
-        """The time in rank 0's samples that lie wholly after ``step``. None where it gives none at all."""
-        samples = self._samples[0]
-        return sum(elapsed for began, _, elapsed in samples if began >= step) if samples else None
+                self._samples[rank].append((waited, elapsed))
 
     def share(self, seconds: float, rank: int = 0) -> float:
         """The share of about the last ``seconds`` that was spent waiting, or 0 where that is unknown."""
         waited_s = total_s = 0.0
-        for _, waited, elapsed in reversed(self._samples[rank]):
+        for waited, elapsed in reversed(self._samples[rank]):
             waited_s, total_s = waited_s + waited, total_s + elapsed
             if total_s >= seconds:
                 break

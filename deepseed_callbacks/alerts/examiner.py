@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from ..progress import Progress
@@ -44,7 +43,6 @@ RULES: Sequence[type[Rule]] = (
     Slowdown,
 )
 _MOST_KEY_SETS = 64
-_NO_SIGNALS: Signals = {}
 
 
 class Examiner:
@@ -60,28 +58,9 @@ class Examiner:
         if self._running is not None:  # it raised, which the pipeline has reported; the others go on without it
             self._rules.remove(self._running)
             self._by_keys.clear()
-        self._run.contention.note(record.step, signals)
+        self._run.contention.note(signals)
         self._apply(record, signals)
         return self._take()
-
-    def examine_all(self, records: list[Record], signals: Mapping[int, Signals]) -> None:
-        """Examine light steps, whose ``signals`` are by place, and give each record its alerts."""
-        keys = set().union(*(record.scalars for record in records))
-        if signals or self._running is not None or "train/skipped" in keys:
-            found = {place: self.examine(record, signals.get(place, {})) for place, record in enumerate(records)}
-        else:  # all are finite, so the same rules take each
-            found, fresh = {}, self._run.found
-            for rule in self._readers(tuple(sorted(keys))):
-                self._running = rule
-                for place, record in enumerate(() if rule.deep_only else records):
-                    rule.examine(record, _NO_SIGNALS)
-                    if fresh:
-                        found.setdefault(place, []).extend(fresh)
-                        fresh.clear()
-            self._running = None
-        for place, alerts in found.items():
-            if alerts:
-                records[place] = replace(records[place], alerts=tuple(alerts))
 
     def _apply(self, record: Record, signals: Signals) -> None:
         scalars, deep = record.scalars, bool(record.layers or record.bins)

@@ -21,12 +21,6 @@ _BACKWARD = (
     "Look there for an operation whose derivative is infinite: sqrt, norm, pow or log at 0, or a NaN behind "
     "torch.where. torch.autograd.detect_anomaly() will name it."
 )
-_UNWATCHED = (
-    "Steps are too short for the layers to be watched within the budget. Pass every=1000, or any fixed interval, to "
-    "watch them on every step."
-)
-_LIGHT = " That step was too short for its gradients to be read; with a fixed interval, such as every=1000, they are."
-_ANY = "A bad gradient from any layer can do this." + _LIGHT
 _ROUGH = " This was not a deep step, so it may have begun in the layer after; every=1 makes sure."
 
 
@@ -79,24 +73,12 @@ class NonFinite(Rule):
         rank = None if averaged or len(ranks) == self.run.world_size else ranks[0]
         where = "" if self.run.world_size == 1 or averaged else ", every rank" if rank is None else f", rank {rank}"
         layer, loss = finding.get("layer"), record.scalars.get("train/loss")
-        if finding.get("weights_unseen") and not skipped:
-            message = f"the output of {layer}, the first layer that is trained, is not finite"
-            message, hint, layer = f"{message}: check its input, or the gradients of step {record.step - 1}", _ANY, None
-        elif finding["phase"] == "forward":
-            after = f", or on its way to {finding['seen_at']}" if finding.get("seen_at") else ""
-            message, hint = f"first non-finite value in the output of {layer}{after} (forward{where})", _FORWARD
-        elif finding["phase"] == "weights":
-            whose = f"the weights of {layer}" if layer else "the weights"
-            message = f"{whose} are not finite, most likely from a gradient at step {record.step - 1}"
-            hint = _BACKWARD + _LIGHT if layer else _ANY
+        if finding["phase"] == "forward":
+            message, hint = f"first non-finite value in the output of {layer} (forward{where})", _FORWARD
         elif finding["phase"] == "loss":
             message, hint = f"the loss is {loss} (forward{where})", _UNSEEN
             if finding.get("layers_seen"):
                 message, hint = f"{message}, although every layer's output is finite", _LOSS
-            elif finding.get("output_seen"):
-                message, hint = f"{message}, although the model's output is finite", _LOSS
-            elif finding.get("unwatched"):
-                hint = _UNWATCHED
         else:
             place = f" from the loss into {layer}" if finding.get("at_loss") else f" in {layer}" if layer else ""
             message = f"first non-finite gradient{place} (backward{where})"

@@ -17,19 +17,17 @@ _PHASE_KEYS = tuple(f"time/{phase}_ms" for phase in _PHASES)
 
 
 class _Blocks:
-    """Gathers the steps that have a scalar. Where only some do, the deep ones would be too many, and are left out."""
+    """Gathers the steps that have a scalar."""
 
     def __init__(self, key: str, run: Context) -> None:
         self._key, self._block = key, list[Record]()
-        self._last = self._warm = run.start + _WARM_UP
+        self._warm = run.start + _WARM_UP
 
     def add(self, record: Record) -> list[Record] | None:
         """Gives the block once it is full."""
         if self._key not in record.scalars or record.step <= self._warm:
             return None
-        if not record.layers or record.step == self._last + 1:
-            self._block.append(record)
-        self._last = record.step
+        self._block.append(record)
         if len(self._block) < _BLOCK:
             return None
         block, self._block = self._block, []
@@ -118,26 +116,24 @@ class Slowdown(Rule):
     # Shares of the time spent waiting for a core. Shared cores also run slower, which the wait does not show.
     BUSY, CROWDED = 0.1, 0.4
     BUSY_TIMES = 2.0  # must be left unexplained on a busy machine; on a crowded one nothing can be told
-    HEARD_S, PATIENCE_S = 0.5, 10.0  # light steps do not tell of that wait, so the alert gives the others time to
     LEAST_MS = 2.0
     HISTORY = 64  # blocks, spread evenly over the run
 
     def __init__(self, run: Context) -> None:
         super().__init__(run)
         self._blocks = _Blocks("time/step_ms", run)
-        self._split: Mapping[str, float] = {}  # of the latest ordinary step, for a light one has no phases
+        self._split: Mapping[str, float] = {}  # of the latest step that has phases
         self._past: list[_Pace] = []
         self._stride = self._count = 1
         self._runs = [(0, 0.0)] * len(self.LEVELS)  # blocks and seconds at each level
         self._named: str | None = None  # the severity, during an episode
-        self._calm = self._calm_until = 0  # blocks in a row, and the last step of the latest
+        self._calm = 0  # blocks in a row
 
     def examine(self, record: Record, signals: Signals) -> None:
         if "time/forward_ms" in record.scalars and not record.layers:
             self._split = record.scalars
         if (block := self._blocks.add(record)) is None:
             return
-        steps = block[-1].step - block[0].step  # more than it holds, where only some steps are timed
         block.sort(key=lambda each: each.scalars["time/step_ms"])
         middle = block[_BLOCK // 2 - 1]
         split = middle.scalars if "time/forward_ms" in middle.scalars else {**self._split, **middle.scalars}
@@ -145,7 +141,7 @@ class Slowdown(Rule):
         pace = _Pace(middle.scalars["time/step_ms"], _work(middle), phases)
         usual = sorted(self._past, key=attrgetter("step_ms"))[(len(self._past) - 1) // 2] if self._past else pace
         times = self._times(pace, usual)
-        seconds = sum(each.scalars["time/step_ms"] for each in block) / 1000 * max(steps / (_BLOCK - 1), 1)
+        seconds = sum(each.scalars["time/step_ms"] for each in block) / 1000
         due = 0.0
         for index, (factor, least_blocks, least_s) in enumerate(self.LEVELS):
             blocks, lasted = self._runs[index]
@@ -153,12 +149,9 @@ class Slowdown(Rule):
             if blocks >= least_blocks and lasted >= least_s:
                 due = due or lasted
         if due and self._named != "warning":
-            heard_s = self.run.contention.seconds_after(self._calm_until)
-            if heard_s is None or heard_s >= self.HEARD_S or due >= self.PATIENCE_S:
-                self._name(record.step, pace, usual, min(due, heard_s or due))
+            self._name(record.step, pace, usual, due)
         self._calm = 0 if any(blocks for blocks, _ in self._runs) else self._calm + 1
         if self._calm:
-            self._calm_until = record.step
             self._remember(pace)
             self._named = None if self._calm >= 10 else self._named
 

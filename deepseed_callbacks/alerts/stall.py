@@ -77,7 +77,7 @@ class Stall(Rule):
         if slow_work and silent_s < self.SLOW_WORK_S:
             return False
         usual = f", where no recent step took more than {duration(longest_step_s)}" if longest_step_s else ""
-        phase = {"idle": "in evaluation or saving, ", "unseen": ""}.get(pulse.phase, f"in the {pulse.phase} phase, ")
+        phase = "in evaluation or saving, " if pulse.phase == "idle" else f"in the {pulse.phase} phase, "
         last = stack[-1]
         self.alert(
             done + 1,

@@ -7,13 +7,12 @@ from functools import partial
 from typing import Any
 
 from torch import nn
-from torch._C import _current_graph_task_id, _is_tracing, is_grad_enabled
+from torch._C import _is_tracing, is_grad_enabled
 from torch.compiler import is_compiling
 
 from ..cycle import Cycle
-from ..hooks import Attachment, Wraps, compiler_listens
+from ..hooks import Attachment, Wraps
 from ..probes.graph import in_backward
-from ..probes.phases import FORWARD, UNSEEN, UNSPLIT
 from ..wrappers import bare, compiles_itself, is_a
 from .adapter import entrances
 from .backward import BackwardWatch
@@ -26,7 +25,7 @@ class ForwardWatch:
         self.seen = False
         self.trains_in_eval_mode = True  # until a step shows otherwise
         self._cycle, self._backward = cycle, backward
-        self._bare: dict[int, nn.Module] = {}  # by each hooked module's id; `nn.DataParallel` replicas share its hooks
+        self._hooked: set[int] = set()  # module ids; `nn.DataParallel` replicas share its hooks
         self._handled = 0  # the id of what the caller was already handling when the forward began
         self._evaluating = False
         self._no_grad_steps: set[int] = set()  # the latest with a forward in training mode without gradients
@@ -42,7 +41,7 @@ class ForwardWatch:
                 wraps.wrap(module, "_compiled_call_impl", partial(self._around_compiled, module))
                 cycle.on_close.append(wraps.undo)
             else:
-                self._bare[id(module)] = bare(module)
+                self._hooked.add(id(module))
                 before = module.register_forward_pre_hook(self._before_hook, with_kwargs=True, prepend=True)
                 after = module.register_forward_hook(self._after_hook, always_call=True)
                 cycle.on_close += [Attachment(before).remove, Attachment(after).remove]
@@ -56,37 +55,13 @@ class ForwardWatch:
             self._cycle.enter(self._after, module, output)
         return output
 
-    # The two hooks take a light step's training forward straight to `Skim`.
-
     def _before_hook(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if is_compiling() or (inner := self._bare.get(id(module))) is None or _is_tracing():
-            return
-        cycle = self._cycle
-        plain = self.inside is None and not compiler_listens() and _current_graph_task_id() == -1
-        if cycle.light and plain and inner.training and is_grad_enabled():
-            self.inside, self._handled = module, id(sys.exc_info()[1])
-            self.evaluated = self._evaluating = False
-            if not (cycle.skim.terse and cycle.skim.glance(args)):
-                cycle.run(cycle.skim.forward_begin, args, kwargs)
-        else:
-            cycle.enter(self._before, module, args, kwargs)
+        if not is_compiling() and id(module) in self._hooked and not _is_tracing():
+            self._cycle.enter(self._before, module, args, kwargs)
 
     def _after_hook(self, module: nn.Module, args: Any, output: Any) -> None:
-        if is_compiling() or module is not self.inside or _is_tracing():
-            return
-        cycle = self._cycle
-        if cycle.timeline.phase == UNSEEN and output is not None:
-            self.inside = None
-            return
-        if not cycle.light or output is None or cycle.timeline.phase != FORWARD or compiler_listens():
-            cycle.enter(self._after, module, output)
-            return
-        self.inside = None
-        if cycle.skim.follows_forward:
-            cycle.run(cycle.skim.forward_end, output)
-        else:
-            cycle.timeline.phase = cycle.pulse.phase = UNSPLIT
-            cycle.site.batch = None
+        if not is_compiling() and module is self.inside and not _is_tracing():
+            self._cycle.enter(self._after, module, output)
 
     def _before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         cycle = self._cycle
@@ -124,5 +99,4 @@ class ForwardWatch:
             cycle.idle(ended=True)
         else:
             cycle.forward_end(output)
-            if not cycle.light:
-                self._backward.follow(output)
+            self._backward.follow(output)

@@ -15,7 +15,7 @@ from ..describe import Host
 from ..hooks import Attachment, Hook, Wraps, compiler_listens, eagerly
 from ..probes.base import Outcome
 from ..probes.graph import in_backward
-from ..probes.phases import IDLE, UNSPLIT
+from ..probes.phases import IDLE
 from ..ranks.job import in_a_job
 from ..sharding.choose import engine_of
 from ..wrappers import bare, compiles_itself, is_a, outermost
@@ -40,7 +40,6 @@ class Loop(Adapter):
     ) -> None:
         super().__init__(options)
         self._searched = False
-        self._update_hooks: list[Attachment] = []
         self._stepped: set[int] = set()
         self._micro_batches = self._most_micro_batches = 0  # in the step under way, and in any that has ended
         self.start(model, partial(self._setup, model, optimizers, scaler, accelerator))
@@ -75,8 +74,8 @@ class Loop(Adapter):
             cycle.on_close.append(Attachment(bare(model).register_state_dict_pre_hook(saving)).remove)
         for index, optimizer in enumerate(() if self._engine else cycle.site.layout.optimizers):
             before, after = (partial(hook, cycle, index, optimizer) for hook in (self._update_hook, self._updated_hook))
-            self._update_hooks.append(Attachment(optimizer.register_step_pre_hook(before)))
-            cycle.on_close += [self._update_hooks[index].remove, optimizer.register_step_post_hook(after).remove]
+            cycle.on_close.append(optimizer.register_step_pre_hook(before).remove)
+            cycle.on_close.append(optimizer.register_step_post_hook(after).remove)
         self._prepare_step(cycle)
 
     def _on_state_dict(self, cycle: Cycle) -> None:
@@ -85,44 +84,25 @@ class Loop(Adapter):
             cycle.idle(ended=False)
 
     def _update_hook(self, cycle: Cycle, index: int, owner: Any, optimizer: Any, args: Any, kwargs: Any) -> None:
-        if not (is_compiling() or cycle.skim.terse or cycle.timeline.phase == UNSPLIT) and optimizer is owner:
+        if not is_compiling() and optimizer is owner:
             cycle.enter(self._before_update, cycle, index)
 
     def _updated_hook(self, cycle: Cycle, index: int, owner: Any, optimizer: Any, args: Any, kwargs: Any) -> None:
         if not is_compiling() and optimizer is owner:
             self._stepped.add(index)
-            if cycle.light:
-                cycle.under_way = True
-            else:
-                cycle.enter(cycle.update_end, index)
+            cycle.enter(cycle.update_end, index)
 
     def _before_update(self, cycle: Cycle, index: int) -> None:
         layout = cycle.site.layout
         if layout.scaler is None and not cycle.steps_taken and (scaler := caller("GradScaler")) is not None:
             layout.use_scaler(scaler)  # the user forgot to pass it
             cycle.step.scale_unknown = layout.scaler is not None
-        if cycle.steps_taken == 1:
-            cycle.skim.spare_hooks.add(self._update_hooks[index])
         cycle.update_begin(index)
 
     def step(self, loss: Any, samples: Any, tokens: Any, updated: bool | None) -> None:
         # In a compiled training step this is the one graph break: the step's end must not be compiled away.
         if is_compiling() or compiler_listens():
             eagerly(self._step, Outcome(loss, samples, tokens), updated)
-        elif (
-            (cycle := self.cycle) is not None
-            and cycle.light
-            and cycle.under_way
-            and samples is tokens is updated is None
-            and not self._micro_batches
-            and len(self._stepped) == self._optimizers
-        ):
-            self._stepped.clear()
-            if not (cycle.skim.terse and cycle.skim.tick(loss)):
-                self._forwards.inside = None
-                cycle.run(cycle.skim.only_micro_batch, loss)
-            if not cycle.light:
-                cycle.run(self._prepare_step, cycle)
         else:
             self._step(Outcome(loss, samples, tokens), updated)
 
@@ -171,7 +151,8 @@ class Loop(Adapter):
         if not cycle.step.deep:
             self._backward.release()
             return
-        self._backward.hold()
+        layout = cycle.site.layout
+        self._backward.hold(each for index in range(len(layout.optimizers)) for each in layout.trainable(index))
         if not self._forwards.seen:  # the layers may be called without the model
             cycle.attach()
 
@@ -197,5 +178,5 @@ class Loop(Adapter):
 
     def _let_go(self) -> None:
         super()._let_go()
-        for name in ("_backward", "_forwards", "_update_hooks"):
+        for name in ("_backward", "_forwards"):
             vars(self).pop(name, None)

@@ -106,9 +106,6 @@ class _TrainerRun(Adapter):
         if not self._in_step:
             return backward(loss, **kwargs)
         self.event(Cycle.forward_end, loss)
-        if self.cycle is not None and self.cycle.light:
-            self._gradients_read = True
-            return backward(loss, **kwargs)
         self.event(Cycle.backward_begin)
         result = backward(loss, **kwargs)
         self.event(Cycle.backward_end)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -53,11 +52,7 @@ class Site:
     workers: list[Worker[Any]] = field(default_factory=list)  # the probes' threads, whose CPU time is our cost
     # The roster's index, by event and by whether the step is deep.
     listeners: dict[tuple[str, bool], list[tuple[Probe, Callable[..., object]]]] = field(default_factory=dict)
-    probes: dict[type[Probe], Probe] = field(default_factory=dict)
-    insistent: set[Probe] = field(default_factory=set)  # those that need the coming steps not to be light
-    next_reading_s: float = math.inf  # how soon one needs another step that is not light
     cost_s: float = 0.0  # our time on the training thread, since a step was last charged with it
-    dispatch_s: float = 0.0  # what is added to that for each hook that is called
     autocast: torch.dtype | None = None
     batch: Batch | None = None  # of the training forward under way
 
@@ -71,7 +66,6 @@ class Probe:
 
     def __init__(self, site: Site) -> None:
         self.site = site
-        site.probes[type(self)] = self
 
     def later(self, step: Step, finish: Callable[[Reading], None]) -> None:
         """Call ``finish`` once the step's slots and spans can be read."""
@@ -82,8 +76,6 @@ class Probe:
         if self.deep_only == wanted:
             self.deep_only = not wanted
             self.site.listeners.clear()
-            if type(self).deep_only:  # it has something to follow up
-                (self.site.insistent.add if wanted else self.site.insistent.discard)(self)
 
     def attach(self, step: Step) -> None:
         """A deep step's forward is near: put hooks in place. May be repeated."""

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections import UserDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..step import Amount, Step
 from ..tensors import first_tensor
 from ..wrappers import bare, configured, is_a
 
-_NO_INPUTS: Mapping[str, Tensor] = {}
 _MASKS = ("attention_mask", "attn_mask", "mask")  # true for a token
 _PADDING_MASKS = ("key_padding_mask", "src_key_padding_mask")  # true for padding
 
@@ -32,7 +30,7 @@ class Batch:
     def tokens(self, step: Step) -> Amount | None:
         """The input tokens, without padding."""
         if self._tokens is None and self.shape is not None:
-            self._tokens = self.positions if self.mask is None else step.keep_count(self.mask)
+            self._tokens = self.positions if self.mask is None else step.keep(self.mask.count_nonzero())
         return self._tokens
 
     @property
@@ -51,18 +49,6 @@ class BatchReader:
         self._embeds = embedding is not None
         # Hugging Face models often pad with the end-of-text token, so for them only a mask tells padding.
         self._padding_id = None if embedding is None or hasattr(configured(model), "config") else embedding.padding_idx
-
-    @staticmethod
-    def plain_text(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Batch | None:
-        """A short cut to `read`'s counts, for the usual output of a tokenizer. It leaves out the inputs."""
-        named = kwargs if not args else args[0] if len(args) == 1 and not kwargs else None
-        if not isinstance(named, (dict, UserDict)) or "position_ids" in named:
-            return None
-        ids, mask = named.get("input_ids"), named.get("attention_mask")
-        if type(ids) is not Tensor or type(mask) is not Tensor or ids.is_nested or mask.is_nested:
-            return None
-        shape = tuple(ids.shape)
-        return Batch(_NO_INPUTS, shape[0], shape, mask) if len(shape) == 2 and mask.shape == shape else None
 
     def read(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Batch:
         named = dict(zip(self._names, args, strict=False))

@@ -7,16 +7,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._C import _is_tracing, is_grad_enabled
+from torch._C import _is_tracing
 from torch.compiler import is_compiling
 
 from ..hooks import Attachment
 from ..tensors import first_tensor
 from ..wrappers import bare
 from .base import Site
-from .finite_pairs import Pairs
-from .finite_shelf import Shelf
-from .graph import in_backward
 
 See = Callable[[str, Any], None]
 
@@ -24,30 +21,18 @@ See = Callable[[str, Any], None]
 class _OutputHook:
     """`hooks.Hook`, cut down to what every layer can pay for on every step."""
 
-    def __init__(self, layer: str, module: nn.Module, see: See, shelf: Shelf, pairs: Pairs, site: Site) -> None:
+    def __init__(self, layer: str, module: nn.Module, see: See) -> None:
         self.layer, self._module, self._see = layer, module, see
-        self._shelf, self._pairs, self._site = shelf, pairs, site
-        self.before: str | None = None  # a layer whose hook is resting, and whose output is this one's input
         self._attachment: Attachment | None = None
         self._id = -1
         self.table: Any = module._forward_hooks
         self.fired = False  # if it never has, a compiler may have traced it, and would recompile at any change
-        self.trained = False  # whether it has fired in training, which may be compiled where evaluation is not
 
     def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
         if is_compiling() or module is not self._module:
             return
-        if self.layer in (shelf := self._shelf).takes:
-            if self.before is not None and args and not shelf.put(self.before, args[0]):
-                self._see(self.before, args[0])
-            if shelf.put(self.layer, output):
-                self._site.cost_s += self._site.dispatch_s
-                return
         if not _is_tracing():
             self.fired = True
-            self.trained |= is_grad_enabled()
-            if self._pairs.listening and not in_backward():
-                self._pairs.note(self.layer, args, output)
             self._see(self.layer, output)
 
     def attach(self) -> None:
@@ -55,22 +40,10 @@ class _OutputHook:
             handle = self._module.register_forward_hook(self)
             self._attachment, self._id = Attachment(handle), handle.id
 
-    def has_pre_hooks(self) -> bool:
-        """One may replace the input, which is then no other layer's output."""
-        return bool(self._module._forward_pre_hooks)
-
     def go_last(self) -> None:
         """Another hook may replace the output, and then that is the layer's output."""
         if self.fired and self._id in self.table:
             self.table.move_to_end(self._id)
-
-    def rest(self) -> None:
-        if self.trained and self._attachment is not None:
-            self._attachment.pause()
-
-    def resume(self) -> None:
-        if self._attachment is not None and self._id not in self.table:
-            self._attachment.resume()
 
     def detach(self) -> None:
         if self._attachment is not None:
@@ -79,10 +52,10 @@ class _OutputHook:
 
 
 class OutputHooks:
-    """Calls ``see(layer, output)`` after each call of each layer, unless the shelf takes the output."""
+    """Calls ``see(layer, output)`` after each call of each layer."""
 
-    def __init__(self, site: Site, see: See, shelf: Shelf) -> None:
-        layers, self.pairs = site.layers, Pairs()
+    def __init__(self, site: Site, see: See) -> None:
+        layers = site.layers
         # Any hook switches off an encoder layer's fused kernel, so ours is there only while that layer is training.
         fused = {
             part: module
@@ -95,7 +68,7 @@ class OutputHooks:
         for layer in layers.layers:
             if layer.module is None or layer.compiled or isinstance(layer.module, torch.jit.ScriptModule):
                 continue
-            hook = _OutputHook(layer.name, layer.module, see, shelf, self.pairs, site)
+            hook = _OutputHook(layer.name, layer.module, see)
             if layer.module in fused:
                 self.passing.append((hook, fused[layer.module]))
             else:
@@ -103,10 +76,9 @@ class OutputHooks:
         for hook in self._lasting:
             hook.attach()
         self._tables = [hook.table for hook in self._lasting]
-        self._resting = 0
 
     def forward_begin(self) -> None:
-        if sum(map(len, self._tables)) > len(self._tables) - self._resting:
+        if sum(map(len, self._tables)) > len(self._tables):
             for hook in self._lasting:
                 hook.go_last()
         for hook, encoder in self.passing:
@@ -117,25 +89,6 @@ class OutputHooks:
         for hook, _ in self.passing:
             if hook.fired:
                 hook.detach()
-
-    def rest(self) -> None:
-        for hook in self._lasting:
-            hook.rest()
-
-    def pair_up(self) -> bool:
-        """Rest the hooks whose layers' outputs another hook can see. Whether there are any."""
-        hooks = {hook.layer: hook for hook in self._lasting if hook.trained}
-        for layer, earlier in self.pairs.before.items():
-            if layer in hooks and earlier in hooks and not hooks[layer].has_pre_hooks():
-                hooks[layer].before, self._resting = earlier, self._resting + 1
-                hooks[earlier].rest()
-        return self._resting > 0
-
-    def resume(self) -> None:
-        self._resting = 0
-        for hook in self._lasting:
-            hook.before = None
-            hook.resume()
 
     def close(self) -> None:
         for hook in (*self._lasting, *(hook for hook, _ in self.passing)):

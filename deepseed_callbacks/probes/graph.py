@@ -7,7 +7,7 @@ through in-place operations, views, and any kind of output, where hooks on modul
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
@@ -26,18 +26,6 @@ next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
 
 def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
-
-
-def leaves(roots: Iterable[Any]) -> Iterator[torch.Tensor]:
-    """The tensors at which a backward from these tensors or edges ends. This raises nothing."""
-    pending = [getattr(root, "grad_fn", None) or getattr(root, "node", None) for root in roots]
-    seen: set[Node] = set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            if type(node).__name__ == "AccumulateGrad":
-                yield node.variable
-            pending += (following for following, _ in node.next_functions)
 
 
 @dataclass(slots=True, eq=False)
@@ -63,21 +51,8 @@ class Graph:
 
     def __init__(self, output: Any, calls: Sequence[LayerCall], first_node: int, replay: bool = False) -> None:
         self.calls, self.replay = calls, replay
-        self.heads: Sequence[Node] = ()  # of each call's first output
-        self.familiar = False  # built as the last step's was, as far as can be told without a walk
         self._output, self._first_node = output, first_node
         self._end_node = next_node_number()  # also keeps out the gradient accumulators, which take the highest number
-
-    @property
-    def node_count(self) -> int:
-        """At most: some may have been dropped."""
-        return self._end_node - self._first_node
-
-    def outline(self) -> list[Any]:
-        """How many nodes were made in and between the layers."""
-        first = self._first_node
-        spans = [(call.layer, call.first_node - first, call.end_node - first) for call in self.calls]
-        return [self.node_count, *spans]
 
     @property
     def nodes(self) -> list[tuple[Node, LayerCall | None]]:
@@ -121,58 +96,3 @@ class Graph:
                 doors[call] = (entries[call], node)
             nodes.append((node, call))
         return nodes, doors
-
-
-class Routes:
-    """The way from each call's output to its last node. In a familiar graph that finds the doors without a walk."""
-
-    def __init__(self) -> None:
-        self._ways: list[tuple[list[int], int] | None] | None = None  # the edges, and the last node's place in its call
-        self._learnt = False
-
-    def doors(self, graph: Graph) -> Doors:
-        if not graph.familiar:
-            self._learnt = False
-        elif not self._learnt:
-            self._learnt, self._ways = True, self._learn(graph)
-        elif self._ways is not None and (doors := self._follow(graph, self._ways)) is not None:
-            return doors
-        return graph.doors
-
-    @staticmethod
-    def _learn(graph: Graph) -> list[tuple[list[int], int] | None] | None:
-        """None if backward can enter a call other than by its first output."""
-        ways: list[tuple[list[int], int] | None] = []
-        for call, head in zip(graph.calls, graph.heads, strict=True):
-            if call not in graph.doors:
-                ways.append(None)
-                continue
-            entries, last = graph.doors[call]
-            if entries != [head]:
-                return None
-            paths: dict[Node, list[int]] = {head: []}
-            pending = [head]
-            for node in pending:
-                for edge, (following, _) in enumerate(node.next_functions):
-                    inside = following is not None and call.first_node <= following._sequence_nr() < call.end_node
-                    if inside and following not in paths:
-                        paths[following] = [*paths[node], edge]
-                        pending.append(following)
-            ways.append((paths[last], last._sequence_nr() - call.first_node))
-        return ways
-
-    @staticmethod
-    def _follow(graph: Graph, ways: list[tuple[list[int], int] | None]) -> Doors | None:
-        doors = Doors()
-        try:
-            for call, head, way in zip(graph.calls, graph.heads, ways, strict=True):
-                if way is not None:
-                    node = head
-                    for edge in way[0]:
-                        node = node.next_functions[edge][0]
-                    if node._sequence_nr() != call.first_node + way[1]:
-                        return None
-                    doors[call] = ([head], node)
-        except (AttributeError, IndexError):  # the way has ended early
-            return None
-        return doors

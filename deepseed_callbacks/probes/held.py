@@ -20,7 +20,6 @@ from ..wrappers import parameters_of
 from .base import Outcome, Probe, Site
 from .graph import Graph, Node
 
-_MOST_RECALLS = 31
 _READABLE = hasattr(torch._C._autograd.SavedTensor, "data")  # unpacking instead would replay a checkpoint
 
 
@@ -65,11 +64,6 @@ class HeldForBackward(Probe):
         self._bytes: Counter[str] = Counter()
         self._largest: Counter[str] = Counter()
         self._whole = False  # whether a forward of the whole model was read
-        self._graphs = 0  # since the last backward
-        # A familiar graph takes the last reading, once two in a row have agreed and while none has ever disagreed.
-        self._last: Counter[str] = Counter()
-        self._recalls_left, self._repeats = 0, True
-        self._recalled = self._doubtful = False
 
     @staticmethod
     def _held(node: Node, unpack_hooks: set[int]) -> list[torch.Tensor]:
@@ -90,20 +84,6 @@ class HeldForBackward(Probe):
     def graph(self, step: Step, graph: Graph) -> None:
         if graph.replay or not _READABLE:
             return
-        self._graphs += 1
-        if self._graphs == 1 and graph.familiar and self._recalls_left and self._repeats:
-            self._bytes, self._recalled, self._recalls_left = self._last.copy(), True, self._recalls_left - 1
-            return
-        self._read(graph)
-        if self._graphs > 1:  # it may share storages with the first, which only a reading of both can tell
-            self._repeats = False
-            self._doubtful |= self._recalled
-            return
-        same = self._bytes == self._last
-        self._repeats &= same or not graph.familiar  # a graph can differ in ways that only this reading shows
-        self._last, self._recalls_left = self._bytes.copy(), _MOST_RECALLS if same else 0
-
-    def _read(self, graph: Graph) -> None:
         if self._counted is None:
             model = self.site.layout.model
             self._counted = {each._cdata for each in storages([*parameters_of(model), *model.buffers()])}
@@ -125,7 +105,7 @@ class HeldForBackward(Probe):
     def backward_end(self, step: Step) -> None:
         if self._bytes.total() >= self._largest.total():
             self._largest = self._bytes or self._largest
-        self._counted, self._bytes, self._graphs, self._recalled = None, Counter(), 0, False
+        self._counted, self._bytes = None, Counter()
 
     def micro_end(self, step: Step, outcome: Outcome) -> None:
         self.backward_end(step)
@@ -135,9 +115,6 @@ class HeldForBackward(Probe):
             self.site.facts.explain(self.keys, f"torch {torch.__version__} does not show what autograd has saved.")
             return
         largest, self._largest = self._largest, Counter()
-        if self._doubtful:
-            self._doubtful = self._whole = False
-            return
         step.reading.layers["activation_bytes"] = {name: size for name, size in largest.items() if name != OUTSIDE}
         if largest and self._whole:
             step.reading.scalars["memory/activations_bytes"] = largest.total()

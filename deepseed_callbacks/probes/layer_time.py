@@ -10,7 +10,7 @@ from ..hooks import Wraps
 from ..reading import Reading
 from ..step import Step
 from .base import Probe, Site
-from .graph import Graph, LayerCall, Routes
+from .graph import Graph, LayerCall
 
 
 def _between(before: Any, after: Any, call: Any, *args: Any, **kwargs: Any) -> Any:
@@ -30,7 +30,7 @@ class LayerTime(Probe):
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        self._routes, self._wraps = Routes(), Wraps()
+        self._wraps = Wraps()
         self._reset()
 
     def _reset(self) -> None:
@@ -72,7 +72,7 @@ class LayerTime(Probe):
         self.rest()
 
     def graph(self, step: Step, graph: Graph) -> None:
-        for call, (entries, last) in self._routes.doors(graph).items():
+        for call, (entries, last) in graph.doors.items():
             enter = self.site.callback(self, partial(self._enter, step, call))
             for node in entries:
                 node.register_prehook(enter)

@@ -29,7 +29,6 @@ class Loss(Probe):
         self._parts: Parts = []
         # A step's only micro-batch needs no weight, so until one is needed the labels are counted late, if at all.
         self._weighs, self.has_weighed = True, False
-        self.was_given = False  # on the last step that was not light
         self._labels: Amount | None = None
         self._uncounted: tuple[torch.Tensor, int] | None = None  # labels, and the version that an overwrite changes
         self._tokens: Amount | None = None
@@ -87,7 +86,6 @@ class Loss(Probe):
         return parts
 
     def step_end(self, step: Step) -> None:
-        self.was_given = bool(self._parts)
         if parts := self.take():
             self.later(step, lambda reading: fold(parts, reading.sums))
 

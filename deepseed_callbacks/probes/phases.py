@@ -7,11 +7,8 @@ from ..step import Step
 
 DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER = "data", "forward", "backward", "optimizer", "other"
 IDLE = "idle"  # evaluation and saving, which are not training time
-UNSPLIT = "backward or optimizer"  # what follows a light step's forward, with no mark between them
-UNSEEN = "unseen"  # all of a terse step
 _KEYS = {phase: f"time/{phase}_ms" for phase in (DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER)}
 TIME_KEYS = ("time/step_ms", *_KEYS.values())
-SAMPLED_KEYS = TIME_KEYS[2:]  # those that light steps lack
 
 _MOST_MARKS = 20_000  # reached only when forwards go on and no step ever ends
 
@@ -28,10 +25,6 @@ class Timeline:
         self.phase = self._interrupted = phase
         self.seen_ms = 0.0
         self._marks: list[tuple[str, Mark]] = [(phase, start)]
-
-    @property
-    def start(self) -> Mark:
-        return self._marks[0][1]
 
     def enter(self, phase: str) -> None:
         if phase == self.phase:
@@ -52,11 +45,6 @@ class Timeline:
 
     def turn_idle(self) -> None:
         """The gap under way turns out not to be training time."""
-        if self.phase == UNSEEN:
-            self.phase, self._interrupted, self.was_idle = IDLE, UNSEEN, True
-        elif self.phase == UNSPLIT:  # nothing marked where the training ended
-            self.whole = False
-            self.relabel(OTHER)
         if self.phase in (DATA, OTHER):
             self.was_idle, self.phase, (self._interrupted, mark) = True, IDLE, self._marks.pop()
             if not self._marks or self._marks[-1][0] != IDLE:
@@ -72,21 +60,6 @@ class Timeline:
         if self.device.runs_ahead:
             step.wait_for(self.device, (mark for _, mark in self._marks))
         return last
-
-    def lap(self, step: Step, forward_seen: bool, gap: str) -> list[tuple[str, Mark]]:
-        """End a light step and begin the next. Gives its marks, or none if its time is in doubt."""
-        marks, last = self._marks, self.device.mark()
-        whole = self.whole and (forward_seen or not self.was_idle)
-        marks.append((IDLE, last))
-        if self.device.runs_ahead:
-            step.wait_for(self.device, (mark for _, mark in marks))
-        self._marks, self.phase, self.whole, self.was_idle = [(gap, last)], gap, True, False
-        return marks if whole else []
-
-    def lap_unseen(self, step: Step, start: Mark) -> list[tuple[str, Mark]]:
-        """`lap`, for a step that is in one piece, so that a pause cannot be taken out of it."""
-        self._marks = [(UNSEEN, start)]
-        return self.lap(step, forward_seen=False, gap=UNSEEN)
 
     def scalars(self, skipped: bool) -> dict[str, float]:
         """The step's times, once its marks are reached. A phase that was not seen is absent."""

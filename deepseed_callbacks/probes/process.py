@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 
 from ..step import Step
@@ -10,7 +9,6 @@ from .base import Probe, Site
 from .kernel import Counters, Memory
 
 _SPACING_S = 0.2
-_GROWTH = 1e6  # bytes
 
 
 def spacing_s(world_size: int) -> float:
@@ -29,7 +27,7 @@ class Process(Probe):
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        self._memory, self._peak = Memory(), 0.0
+        self._memory = Memory()
         self._follow_thread()
 
     def _follow_thread(self) -> None:
@@ -46,10 +44,7 @@ class Process(Probe):
         if (now := self.site.machine.clock()) < self._due:
             return
         resident, shared = self._memory.read()
-        step.reading.signals["heap_bytes"] = heap = resident - shared
-        # A leak shows only over several readings, so while memory grows, light steps must not thin them.
-        self.site.next_reading_s = _SPACING_S if 0 < self._peak < heap - _GROWTH else math.inf
-        self._peak = max(self._peak, heap)
+        step.reading.signals["heap_bytes"] = resident - shared
         if self._thread != threading.get_ident():
             self._follow_thread()
             return

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from ..sharding.layout import Layout
-from ..step import FEW_VALUES, Slot, Step
+from ..step import Slot, Step
 
 _LARGEST = 1 << 16  # elements
 _WARM_UP = 10  # steps
 _OVER_PEAK = 30.0
 _OVER_START = 3.0  # a model that has converged gives a tiny gradient on most batches
 
-Sample = tuple[dict[str, float], list[tuple[list[str], Slot]]]  # those read at once, and those on their way
+Sample = list[tuple[list[str], Slot]]
 
 
 class Sentinels:
@@ -27,8 +27,6 @@ class Sentinels:
                 limit = self._parameters[layer].numel() - 1 if layer in self._parameters else _LARGEST
                 if parameter.is_floating_point() and 0 < parameter.numel() <= limit:
                     self._parameters[layer] = parameter
-        self._short = {name for name, each in self._parameters.items() if each.dim() == 1 and len(each) <= FEW_VALUES}
-        self._few: dict[str, float] = {}
         self._latest: list[tuple[list[str], torch.Tensor]] = []
         self._calm: tuple[dict[str, float], float] = ({}, 1.0)  # sizes, and their loss scale
         self._count = 0
@@ -37,41 +35,26 @@ class Sentinels:
     def read(self, step: Step) -> None:
         """Take their L1 norms, which overflow later than L2's, in one fused call."""
         groups: dict[Any, tuple[list[str], list[torch.Tensor]]] = {}
-        few: dict[str, float] = {}
         for layer, parameter in self._parameters.items():
             if (gradient := parameter.grad) is None or gradient.is_sparse:
                 continue
-            if layer in self._short and step.is_at_hand(gradient):
-                few[layer] = sum(map(abs, gradient.tolist()))
-            else:
-                layers, gradients = groups.setdefault((gradient.device, gradient.dtype), ([], []))
-                layers.append(layer)
-                gradients.append(gradient.detach() if gradient.requires_grad else gradient)
-        self._few, self._latest = (
-            few,
-            [
-                (
-                    layers,
-                    torch.stack(torch._foreach_norm(gradients, 1, dtype=torch.promote_types(dtype, torch.float32))),
-                )
-                for (_, dtype), (layers, gradients) in groups.items()
-            ],
-        )
-
-    def are_finite(self) -> bool:
-        """Whether the last reading found some, and all were. Only where values are at hand."""
-        sizes = [*self._few.values(), *(size for _, norms in self._latest for size in norms.tolist())]
-        return bool(sizes) and math.isfinite(sum(sizes))
+            layers, gradients = groups.setdefault((gradient.device, gradient.dtype), ([], []))
+            layers.append(layer)
+            gradients.append(gradient.detach() if gradient.requires_grad else gradient)
+        self._latest = [
+            (layers, torch.stack(torch._foreach_norm(gradients, 1, dtype=torch.promote_types(dtype, torch.float32))))
+            for (_, dtype), (layers, gradients) in groups.items()
+        ]
 
     def keep(self, step: Step) -> Sample:
-        sample = self._few, [(layers, step.keep(norms)) for layers, norms in self._latest]
-        self._few, self._latest = {}, []
+        sample = [(layers, step.keep(norms)) for layers, norms in self._latest]
+        self._latest = []
         return sample
 
     @staticmethod
     def sizes(sample: Sample) -> dict[str, float]:
-        sizes, sent = sample
-        for layers, slot in sent:
+        sizes: dict[str, float] = {}
+        for layers, slot in sample:
             sizes.update(zip(layers, slot.values, strict=True))
         return sizes
 

@@ -33,7 +33,6 @@ class Throughput(Probe):
         self.micro: dict[str, list[Amount]] = {}  # the counts of the micro-batch under way
         self._tokens_so_far = 0.0
         self._micros: list[dict[str, list[Amount]]] = []
-        self.has_tokens = False  # whether those of the last step that was not light were known
 
     def forward_begin(self, step: Step, batch: Batch) -> None:
         # Further forwards in one micro-batch, as in a GAN or a siamese model, bring more tokens but no more samples.
@@ -74,7 +73,6 @@ class Throughput(Probe):
 
     def _finish(self, micros: Counts, reading: Reading) -> None:
         add_up(micros, reading.sums)
-        self.has_tokens = "tokens" in reading.sums
         if self.site.layout.world_size > 1:  # from which rank 0 makes up for a step that came late
             self._tokens_so_far += reading.sums.get("tokens", math.nan)
             reading.sums["tokens_so_far"] = self._tokens_so_far

@@ -14,8 +14,7 @@ from ..layers import Layer
 from ..step import Step
 from ..tensors import first_tensor
 from .base import Site
-from .graph import Graph, LayerCall, Node, in_backward, next_node_number
-from .likeness import Likeness, shape_of
+from .graph import Graph, LayerCall, in_backward, next_node_number
 
 LAYER_KEYS = ("forward_ms", "backward_ms", "activation_rms", "activation_max", "activation_bytes")
 COMPILED = "Layers inside a torch.compile region cannot be hooked. Compile each block instead to get them."
@@ -44,9 +43,6 @@ class Tracer:
         self._first_node: int | None = None  # of the model's forward under way
         self._open: list[LayerCall | None] = []
         self._calls: list[LayerCall] = []
-        self._heads: list[Node] = []  # of each call's first output
-        self._shapes: list[Any] = []
-        self._likeness = Likeness(site)
         self._unrecorded: set[Layer] = set()
         self._count = 0
         self._unseen = False
@@ -66,7 +62,7 @@ class Tracer:
                 hook.attach()
 
     def rest(self) -> None:
-        self._step, self._first_node, self._heads = None, None, []
+        self._step, self._first_node = None, None
         for hook in self._hooks:
             hook.rest()
 
@@ -75,19 +71,16 @@ class Tracer:
             hook.detach()
 
     def forward_begin(self, module: nn.Module | None) -> None:
-        self._first_node, self._open, self._calls, self._heads, self._shapes = next_node_number(), [], [], [], []
+        self._first_node, self._open, self._calls = next_node_number(), [], []
         if module in self._entrances:
             self._before(self._entrances[module], (), {})
 
     def forward_end(self, step: Step, output: Any) -> None:
         if self._open and (call := self._open[-1]) is not None and call.layer.module in self._entrances:
             self._after(call.layer, output)
-        first_node, calls, heads = self._first_node, self._calls, self._heads
-        self._first_node, self._calls, self._heads = None, [], []
+        first_node, calls, self._first_node, self._calls = self._first_node, self._calls, None, []
         if first_node is not None:
-            graph = Graph(output, calls, first_node)
-            graph.heads, graph.familiar = heads, self._likeness.holds(step, graph, self._shapes)
-            self._emit("graph", step, graph)
+            self._emit("graph", step, Graph(output, calls, first_node))
 
     def step_end(self) -> None:
         if not self._any_compiled and self._unseen == bool(self._count):
@@ -125,11 +118,7 @@ class Tracer:
         if any(self._open):
             return  # inside another layer, which takes its nodes
         if self._first_node is not None and not call.replay:
-            tensor = first_tensor(output)
             self._calls.append(call)
-            if self._likeness.expected:
-                self._heads.append(None if tensor is None else tensor.grad_fn)
-            self._shapes.append(shape_of(tensor))
         elif not call.replay or layer in self._unrecorded:
             # No model forward will end with these nodes: they are a reentrant checkpoint's, or it was bypassed.
             self._emit("graph", self._step, Graph(output, [call], call.first_node, call.replay))

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -26,34 +24,10 @@ class _Before(NamedTuple):
     plans: Sequence[Plan]
 
 
-def _views(tensors: Sequence[Tensor], plan: Plan) -> list[Tensor]:
-    if not all(map(Tensor.is_contiguous, tensors)):
-        tensors = list(map(flat, tensors))
-    return list(map(Tensor.as_strided, map(tensors.__getitem__, plan.places), plan.counts, plan.strides))
-
-
-class _Sampler:
-    """Copies the chosen elements of one group. Making their views is half the cost, so those may be kept.
-
-    They are never kept on an accelerator, where they would hold its memory after the job had moved the weights.
-    """
-
-    def __init__(self, keeps_views: bool) -> None:
-        self._keeps_views = keeps_views
-        self._source: tuple[Plan, list[int]] | None = None  # with each tensor's address
-        self._views: list[Tensor] = []
-
-    def __call__(self, tensors: Sequence[Tensor], plan: Plan) -> Tensor:
-        if self._keeps_views and tensors[0].is_cpu and set(map(type, tensors)) == {nn.Parameter}:
-            source = (plan, list(map(Tensor.data_ptr, tensors)))
-            if source != self._source:
-                dense = all(map(Tensor.is_contiguous, tensors))  # or `flat` may give a copy
-                self._source, self._views = source, _views([each.data for each in tensors], plan) if dense else []
-            if self._views:
-                return torch.cat(self._views)
-        self._source, self._views = None, []
-        with torch.no_grad():
-            return torch.cat(_views(tensors, plan))
+def _sample(tensors: Sequence[Tensor], plan: Plan) -> Tensor:
+    with torch.no_grad():
+        views = zip(plan.places, plan.counts, plan.strides, strict=True)
+        return torch.cat([flat(tensors[place]).as_strided(count, stride) for place, count, stride in views])
 
 
 class Weights(Probe):
@@ -65,7 +39,6 @@ class Weights(Probe):
         super().__init__(site)
         self._before: dict[int, _Before] = {}
         self._measured: dict[int, tuple[Squares, Squares]] = {}  # of each optimizer's latest update
-        self._samplers: dict[tuple[int, int], _Sampler] = defaultdict(partial(_Sampler, site.options.every == 1))
 
     def _shards(self, optimizer: int) -> Shards:
         shards = self.site.layout.weights(optimizer)
@@ -80,9 +53,9 @@ class Weights(Probe):
         )
         current = self.site.layout.whole and all(isinstance(group.tensors[0], nn.Parameter) for group in groups)
         before = _Before(Squares(), groups if current else None, [], plans(outlines, len(self.site.layers.names)))
-        for index, (group, plan) in enumerate(zip(groups, before.plans, strict=True)):
+        for group, plan in zip(groups, before.plans, strict=True):
             before.norms.take(norms(group.tensors, rough=True), group.layers, group.shares)
-            before.samples.append(self._samplers[optimizer, index](group.tensors, plan))
+            before.samples.append(_sample(group.tensors, plan))
         self._before[optimizer] = before
 
     def update_end(self, step: Step, optimizer: int) -> None:
@@ -90,8 +63,8 @@ class Weights(Probe):
         if before is None:
             return
         changes, groups = Squares(), before.groups or alike(self._shards(optimizer))
-        for index, (group, old, plan) in enumerate(zip(groups, before.samples, before.plans, strict=True)):
-            new = self._samplers[optimizer, index](group.tensors, plan)
+        for group, old, plan in zip(groups, before.samples, before.plans, strict=True):
+            new = _sample(group.tensors, plan)
             change = new.to(torch.promote_types(old.dtype, torch.float32)).sub_(old)
             changes.take(norms(change.split_with_sizes(plan.sizes), rough=True), plan.layers, plan.shares)
             step.reading.estimated += plan.estimated

@@ -76,11 +76,6 @@ class FsdpLayout(Layout):
         parameters = self.trainable(optimizer)
         return self._shards(parameters, [parameter.grad for parameter in parameters])
 
-    def _stored_gradients(self) -> list[Any]:
-        """FSDP adds to a DTensor's local part, and autograd to the whole. Each has a version of its own."""
-        gradients = super()._stored_gradients()
-        return gradients + [each._local_tensor for each in gradients if is_a(each, "DTensor")]
-
     def _shards(self, parameters: Sequence[torch.Tensor], tensors: Sequence[Any]) -> Shards:
         """The local shards in ``tensors``, which are the parameters or their gradients, or None for no gradient."""
         pairs = zip(parameters, tensors, strict=True)

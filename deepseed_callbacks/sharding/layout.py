@@ -10,11 +10,15 @@ from torch import nn
 
 from ..hooks import Wraps
 from ..layers import LayerMap
-from ..tensors import GRADIENT, stamp, tensors_in
+from ..tensors import GRADIENT, tensors_in
 from ..wrappers import chain, is_a, parameters_of
 from .scaler import Scaler
 from .shards import Shard, Shards
-from .trainees import Trainees, built
+
+
+def built(parameters: list[Any]) -> list[torch.Tensor]:
+    """Without those of lazy modules that have yet to run."""
+    return [parameter for parameter in parameters if not nn.parameter.is_lazy(parameter)]
 
 
 def modules_that_are(model: nn.Module, *class_names: str) -> list[Any]:
@@ -48,7 +52,6 @@ class Layout:
         self.world_size = world_size
         self.scaler: Scaler | None = None
         self.use_scaler(scaler)
-        self._trainees: dict[int, Trainees] = {}  # by optimizer
 
     def prepare(self) -> None:
         """Look the model over, once."""
@@ -92,18 +95,9 @@ class Layout:
 
     def trainable(self, optimizer: int) -> list[torch.Tensor]:
         """The parameters that an optimizer updates. One that two share goes to the first."""
-        return self._trainees_of(optimizer).parameters
-
-    def _trainees_of(self, optimizer: int) -> Trainees:
-        listed = [self._listed(index) for index in range(optimizer + 1)]
-        known = self._trainees.get(optimizer)
-        if known is None or not known.is_current(listed):
-            known = self._trainees[optimizer] = Trainees(listed, self.layers)
-        return known
-
-    def forget(self) -> None:
-        """Hold no parameter that the job may replace before the next deep step."""
-        self._trainees.clear()
+        taken = {id(each) for index in range(optimizer) for each in self._listed(index)}
+        listed = built(self._listed(optimizer))
+        return list({id(each): each for each in listed if each.requires_grad and id(each) not in taken}.values())
 
     def _listed(self, optimizer: int) -> list[torch.Tensor]:
         listed: list[torch.Tensor] = []
@@ -115,20 +109,15 @@ class Layout:
         return Shard(self.layers.owner(parameter), tensor, share, self.layers.name_of(parameter))
 
     def weights(self, optimizer: int) -> Shards:
-        return Shards() if self.limit else self._trainees_of(optimizer).weights
+        parameters = [] if self.limit else self.trainable(optimizer)
+        owners, names = list(map(self.layers.owner, parameters)), list(map(self.layers.name_of, parameters))
+        return Shards(owners, parameters, [1.0] * len(parameters), names)
 
     def gradients(self, optimizer: int) -> Shards:
-        return Shards() if self.limit else self._trainees_of(optimizer).gradients()
-
-    def gradient_stamp(self) -> list[Any]:
-        """Changes when a backward makes or adds to a gradient that an optimizer will use."""
-        gradients = self._stored_gradients()
-        # With `create_graph` a gradient is replaced, and its id may come round again.
-        return stamp(gradients) + [each.grad_fn for each in gradients]
-
-    def _stored_gradients(self) -> list[Any]:
-        listed = (self._listed(index) for index in range(len(self.optimizers)))
-        return [each for parameters in listed for each in map(GRADIENT, parameters) if each is not None]
+        weights = self.weights(optimizer)
+        gradients = list(map(GRADIENT, weights.tensors))
+        shards = Shards(weights.layers, gradients, weights.shares, weights.names)
+        return shards.where([gradient is not None for gradient in gradients])
 
     def learning_rate(self) -> float | torch.Tensor | None:
         rate: float | torch.Tensor | None = self.optimizers[0].param_groups[0].get("lr")

@@ -7,7 +7,7 @@ import shlex
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..facts import Facts
@@ -65,26 +65,18 @@ class Relay(SinkWorker):
         return max(self._courier.unsent, too_late) + self._feed.lost
 
     def send(self, record: Record, size: int) -> None:
-        self.send_all([record], size)
-
-    def send_all(self, records: Sequence[Record], size: int) -> None:
         if self._tracker.joined or self._tracker.named:
-            for record in records:
-                self._feed.add(record, size)
+            self._feed.add(record, size)
         else:
-            self._feed.skip(len(records))
-        ended = self._last_step < math.inf
-        self._owed += sum(record.step <= self._last_step for record in records) if ended else len(records)
+            self._feed.skip(1)
+        self._owed += record.step <= self._last_step
 
     def wake(self) -> None:
         if self.wanted:
             super().wake()
 
-    def follow(self, step: int) -> None:
-        self._tracker.step = step
-
     def at_step_end(self, step: int) -> None:
-        self.follow(step)
+        self._tracker.step = step
         if not self._tracker.settled:
             self._look()
             self._tracker.settled |= self._tracker.named

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +36,6 @@ class RunLog:
     def write(self, record: Record) -> bool:
         """Whether there was room for it."""
         return self._file.append(logformat.encode_record(record, self._layer_names, _encoder.encode))
-
-    def write_all(self, records: Sequence[Record]) -> bool:
-        """`write`, for records that have only finite scalars with plain names, in one call of the encoder."""
-        entries = [{"step": each.step, "time": round(each.time, 3), "scalars": each.scalars} for each in records]
-        return self._file.append(_encoder.encode_lines(entries))
 
     def amend(self, meta: Mapping[str, Any]) -> None:
         self._file.append(logformat.encode_line({"meta": meta}))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from ..background import Worker
@@ -29,14 +29,10 @@ class SinkWorker(Worker[Record]):
 
     def send(self, record: Record, size: int) -> None:
         if not self.offer(record, size):
-            self._drop(1)
+            self._drop()
 
-    def send_all(self, records: Sequence[Record], size: int) -> None:
-        if refused := self.offer_all(records, size):
-            self._drop(refused)
-
-    def _drop(self, count: int) -> None:
-        self._facts.count_dropped(self.name, count)
+    def _drop(self) -> None:
+        self._facts.count_dropped(self.name)
         self._guard.warn(f"the sink {self.name} cannot keep up, and is missing records. The run log has them all.")
 
     def finish(self, deadline: float) -> None:

@@ -25,7 +25,7 @@ def test_a_slowdown_names_the_phase_and_is_raised_once():
     assert "3.0 times the earlier 100 ms; optimizer time grew most, from 8 ms to 208 ms" in alert.message
 
 
-def light(scalars):
+def without_phases(scalars):
     return {key: scalars[key] for key in ("time/step_ms", "time/data_ms")}
 
 
@@ -33,33 +33,14 @@ def light(scalars):
     ("slow", "ending"),
     [
         (times(optimizer=208), "; optimizer time grew most, from 8 ms to 208 ms"),
-        (light(times(data=201)), "; data time grew most, from 1 ms to 201 ms"),
-        (light(times(data=2, optimizer=207)), "3.0 times the earlier 100 ms"),
+        (without_phases(times(data=201)), "; data time grew most, from 1 ms to 201 ms"),
+        (without_phases(times(data=2, optimizer=207)), "3.0 times the earlier 100 ms"),
     ],
 )
-def test_among_light_steps_a_slowdown_names_the_right_phase_or_none(slow, ending):
-    bench = Bench().feed(lambda step: times() if step % 32 == 5 else light(times()), 102).feed(slow, 30)
+def test_where_phases_are_sampled_a_slowdown_names_the_right_phase_or_none(slow, ending):
+    bench = Bench().feed(lambda step: times() if step % 32 == 5 else without_phases(times()), 102).feed(slow, 30)
     (alert,) = (alert for alert in bench.alerts if alert.kind == "slowdown")
     assert alert.message.endswith(ending)
-
-
-def test_where_few_steps_are_timed_deep_ones_are_no_slowdown_and_a_real_one_is_found():
-    bench, short = Bench().feed(times(0, 1, 2, 1, 1), 102), times(0, 1, 2, 1, 1)
-    for _ in range(40):
-        bench.feed({}, 63).feed(times(0, 4, 8, 1, 7), layers={"grad_norm": {"head": 1.0}})
-    for _ in range(10):
-        bench.feed({}, 63).feed(short)
-    assert bench.alerts == []
-    for _ in range(20):  # which take under a second, but stand for many
-        bench.feed({}, 63).feed(times(0, 11, 2, 1, 1))
-    assert "forward time grew most, from 1 ms to 11 ms" in bench.only("slowdown").message
-
-
-def test_where_few_steps_have_a_wait_for_data_deep_ones_that_begin_epochs_are_no_bottleneck():
-    bench = Bench().feed(times(), 12)
-    for _ in range(40):
-        bench.feed({}, 63).feed(times(data=300), layers={"grad_norm": {"head": 1.0}})
-    assert bench.alerts == []
 
 
 def test_a_slow_creep_is_found_against_the_whole_past():
@@ -77,18 +58,6 @@ def test_a_busy_machine_is_noted_without_a_warning():
     bench = Bench().feed(times(), 102)
     alert = bench.feed(times(3, 90, 180, 24, 3), 200, signals={0: {"waited": [0.198, 0.3]}}).only("slowdown")
     assert alert.severity == "info" and "66% of the time" in alert.message
-
-
-@pytest.mark.parametrize(("waited_s", "severity"), [(0.198, "info"), (0.0, "warning")])
-def test_among_light_steps_a_slowdown_waits_to_hear_whether_the_machine_is_busy(waited_s, severity):
-    slow = times(3, 90, 180, 24, 3)
-    bench = (
-        Bench().feed(times(), 92, signals={0: {"waited": [0.0, 0.1]}}).feed(light(times()), 10).feed(light(slow), 25)
-    )
-    bench.feed(slow, signals={0: {"waited": [waited_s * 26, 8.8]}})
-    assert bench.alerts == []
-    alert = bench.feed(slow, 10, signals={0: {"waited": [waited_s, 0.3]}}).only("slowdown")
-    assert (alert.step, alert.severity) == (132, severity)
 
 
 def test_a_slowdown_beyond_what_a_busy_machine_explains_is_a_warning():
@@ -172,12 +141,10 @@ def test_a_stall_comes_once_from_the_background_with_the_stack_and_a_rate_of_zer
     assert [alert.step for alert in bench.alerts] == [21, 26]
 
 
-@pytest.mark.parametrize(("phase", "words"), [("data", "is in the data phase, in "), ("unseen", "training is in ")])
-def test_a_stall_names_the_phase_where_it_is_known(phase, words):
+def test_a_stall_names_the_phase():
     bench = Bench().feed(times(), 20)
-    bench.pulse.phase = phase
     bench.wait(40)
-    assert words in bench.only("stall").message and "unseen" not in bench.alerts[0].message
+    assert "is in the data phase, in " in bench.only("stall").message
 
 
 @pytest.mark.parametrize(

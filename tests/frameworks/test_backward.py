@@ -1,6 +1,5 @@
 """Which backwards of a plain loop give the gradient that is reported."""
 
-import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -141,28 +140,25 @@ def test_gradients_that_are_replaced_in_inference_mode_fail_no_probe():
     assert row(load_run(monitor.log_dir), "grad_norm", 1) == pytest.approx(expected, rel=1e-5)
 
 
-def _depth():
-    depth, run = 0, torch.autograd._engine_run_backward
-    while run is not torch.autograd.graph._engine_run_backward:
-        depth, run = depth + 1, run._run
-    return depth
+def _parameter_hooks(model):
+    return sum(len(each._post_accumulate_grad_hooks or ()) for each in model.parameters())
 
 
-def test_torch_is_as_it_was_between_deep_steps_and_parameters_are_never_hooked():
-    model, depths = mlp(), []
+def test_parameters_are_hooked_on_deep_steps_only_and_autograd_is_never_patched():
+    model, hooks = mlp(), []
     optimizer, monitor = _watch(model, every=3)
     with monitor:
         for _ in range(6):
-            depths.append(_depth())
+            hooks.append(_parameter_hooks(model))
+            assert torch.autograd._engine_run_backward is torch.autograd.graph._engine_run_backward
             train_step(model, optimizer, monitor, ONES)
-    assert depths == [1, 0, 0, 1, 0, 0] and _depth() == 0
-    assert all(each._post_accumulate_grad_hooks is each._backward_hooks is None for each in model.parameters())
+    assert hooks == [6, 0, 0, 6, 0, 0] and _parameter_hooks(model) == 0
 
 
 def test_two_monitors_whose_deep_steps_overlap_each_get_their_own_gradient_and_leave_nothing_behind():
     models = mlp(0), mlp(1)
     jobs = [(model, *_watch(model, every=2, log_dir=f"run{index}")) for index, model in enumerate(models)]
-    depths, expected = [], {}
+    expected = {}
     for step in range(1, 11, 2):
         for model, optimizer, monitor in jobs:
             model(ONES).sum().backward()
@@ -170,30 +166,11 @@ def test_two_monitors_whose_deep_steps_overlap_each_get_their_own_gradient_and_l
             optimizer.step()
             monitor.step()
             train_step(model, optimizer, monitor, ONES)
-            depths.append(_depth())
     for _, _, monitor in jobs:
         monitor.close()
-    assert set(depths) == {2} and _depth() == 0
+    assert list(map(_parameter_hooks, models)) == [0, 0]
     for (monitor, step), norms in expected.items():
         assert row(load_run(monitor.log_dir), "grad_norm", step) == pytest.approx(norms, rel=1e-5)
-
-
-def test_another_tools_wrap_outlasts_ours(monkeypatch):
-    monkeypatch.setattr(torch.autograd, "_engine_run_backward", torch.autograd._engine_run_backward)
-    model, calls = mlp(), []
-    _, monitor = _watch(model)
-    inner = torch.autograd._engine_run_backward
-    torch.autograd._engine_run_backward = lambda *args, **kwargs: calls.append(inner(*args, **kwargs))
-    monitor.close()
-    model(ONES).sum().backward()
-    assert len(calls) == 1 and model[0].weight.grad is not None
-
-
-def test_a_forgotten_monitors_wrap_goes_with_the_next_monitor():
-    _watch(mlp())
-    gc.collect()
-    _watch(mlp())[1].close()
-    assert _depth() == 0
 
 
 def _compiled_steps(monitored):

@@ -70,16 +70,7 @@ def test_a_nan_that_the_loss_hides_is_still_traced_to_its_forward(clock):
     assert math.isfinite(run.scalars.loc[20, "train/loss"])
 
 
-def test_outputs_are_summed_at_once_when_there_is_no_room_and_the_order_holds(clock, monkeypatch):
-    monkeypatch.setattr("deepseed_callbacks.probes.finite_shelf._ROOM", 2500)  # for two of the four
-    for culprit in range(4):
-        model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(4)))
-        batches, now = at_step(20, 20)
-        model[culprit].register_forward_hook(lambda _, args, out, now=now: out * math.nan if now() else None)
-        assert found(watched(model, batches, every=50)) == [("non_finite", 20, str(culprit))]
-
-
-def test_a_calm_step_on_a_cpu_sums_nothing_and_keeps_no_output(clock):
+def test_a_step_sums_each_layers_output_once_and_keeps_none(clock):
     model, outputs = nn.Sequential(*(nn.Linear(8, 8) for _ in range(3))), []
     model[2].register_forward_hook(lambda _, args, output: outputs.append(weakref.ref(output)))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
@@ -92,7 +83,7 @@ def test_a_calm_step_on_a_cpu_sums_nothing_and_keeps_no_output(clock):
     with torch.profiler.profile() as bare:
         train_step(model, optimizer, None, ONES)
     sums = [sum(event.name == "aten::sum" for event in profile.events()) for profile in (ours, bare)]
-    assert sums[0] == sums[1]
+    assert sums[0] == sums[1] + 3
 
 
 def test_a_backward_nan_late_in_a_calm_run_keeps_its_step(clock):

@@ -17,6 +17,7 @@ import pytest
 
 from deepseed_callbacks import Alert, DeepSeedCallback, DeepSeedLightningCallback, Record, load_run
 from deepseed_callbacks.cli import main
+from deepseed_callbacks.views.export import figures
 
 STORED = Path(__file__).parent / "stored"
 LAYERS = ["model.embed_tokens", "model.layers.0", "model.layers.1", "model.norm", "lm_head"]
@@ -84,7 +85,7 @@ def test_a_run_with_sparse_records_opens_whole(capsys):
     assert [(alert.kind, alert.step) for alert in run.alerts] == [("non_finite", 190)]
     assert main(["status", str(folder), "--json"]) == 0 and json.loads(capsys.readouterr().out)["step"] == 200
     assert main(["report", str(folder), "-o", "report.html"]) == 0
-    assert "step 190: the loss is nan" in Path("report.html").read_text()
+    assert {"step_time", "throughput", "gradient_norm"} <= figures(run._history).keys()
 
 
 def test_pickled_callbacks_and_records_load():

@@ -152,8 +152,7 @@ def test_a_run_that_the_user_opens_after_watch_is_joined_and_left_open(sinks, se
 
 
 @pytest.mark.parametrize("steps", [6, 14])
-def test_a_run_that_opens_among_light_steps_gets_every_step(server, no_charts, lighten, steps):
-    lighten(watches=False)
+def test_a_run_that_opens_after_the_first_steps_gets_every_step(server, no_charts, steps):
     monitor, step = start(every="auto")
     for number in range(1, steps + 1):
         if number == 5:

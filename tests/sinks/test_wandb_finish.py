@@ -17,9 +17,8 @@ STEPS = 14
 
 
 @pytest.fixture
-def run(wandb_home, no_charts, lighten, monkeypatch):
+def run(wandb_home, no_charts, monkeypatch):
     monkeypatch.setattr("deepseed_callbacks.outlet._PERIOD_S", 600)  # nothing arrives by a lucky turn of the log
-    lighten(watches=False)
     wandb.teardown()  # it reads its settings once
     yield wandb.init()
     wandb.finish()
