@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TRANSFORMERS4 := transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2 datasets==4.4.2
-TESTS ?= tests/frameworks/test_trainer.py tests/nn tests/probes tests/test_harmless.py tests/test_layers.py
+TESTS ?= tests/frameworks/test_trainer.py tests/nn tests/probes tests/test_harmless.py tests/torch_utils
 
 .PHONY: demo test test-transformers4 lint docs
 .PRECIOUS: .venv/with-%
@@ -21,6 +21,7 @@ lint: .venv/with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 docs: .venv/with-transformers
 	$(BIN)/python docs/make_metrics.py

@@ -31,8 +31,8 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from deepseed_callbacks.core.schema import GATE_BINS, Record, keys_of
 from deepseed_callbacks.runs import logformat
-from deepseed_callbacks.schema import GATE_BINS, Record, keys_of
 from deepseed_callbacks.views.pages import VIEWS
 from tests.browser import buffer_events, chromium, open_page, serve
 

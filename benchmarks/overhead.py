@@ -31,7 +31,7 @@ from benchmarks import overhead_trainers as trainers
 from benchmarks.overhead_monitors import Bare, DeepSeed, EmptyHooks, Floor, SameReads, TraceMl, WandbWatch
 from benchmarks.overhead_race import Cost, Entrant, cost, race
 from deepseed_callbacks import watch
-from deepseed_callbacks.hardware import host_name
+from deepseed_callbacks.core.hardware import host_name
 
 # Named sinks, since "auto" would join the run of `wandb.watch`. They are what it picks when there is no tracker.
 APART = partial(DeepSeed, sinks=["tensorboard", "console"])

@@ -14,12 +14,12 @@ import torch
 
 from benchmarks.overhead_jobs import Job
 from deepseed_callbacks import watch
-from deepseed_callbacks.devices import Machine
 from deepseed_callbacks.frameworks.adapter import Adapter
-from deepseed_callbacks.hooks import at_backward_end, exits
-from deepseed_callbacks.layers import LayerMap
-from deepseed_callbacks.probes.sampling import plans
-from deepseed_callbacks.tensors import first_tensor
+from deepseed_callbacks.probes.update_sampling import plans
+from deepseed_callbacks.torch_utils.devices import Machine
+from deepseed_callbacks.torch_utils.hooks import at_backward_end, exits
+from deepseed_callbacks.torch_utils.layers import LayerMap
+from deepseed_callbacks.torch_utils.tensors import first_tensor
 
 
 class Bare:

@@ -21,16 +21,17 @@ from itertools import pairwise
 from torch.distributed import TCPStore
 
 from deepseed_callbacks import load_run
-from deepseed_callbacks.facts import Facts
-from deepseed_callbacks.guard import Guard
-from deepseed_callbacks.pipeline import Pipeline
+from deepseed_callbacks.core.guard import Guard
+from deepseed_callbacks.core.heartbeat import Pulse
+from deepseed_callbacks.core.metadata import Facts
+from deepseed_callbacks.core.rank_metrics import Reading
+from deepseed_callbacks.pipeline.alert_handler import Responder
+from deepseed_callbacks.pipeline.ranks.gatherer import StoreGatherer
+from deepseed_callbacks.pipeline.ranks.job import Job
+from deepseed_callbacks.pipeline.ranks.reporter import Reporter
+from deepseed_callbacks.pipeline.record_pipeline import Pipeline
 from deepseed_callbacks.probes.process import spacing_s
-from deepseed_callbacks.pulse import Pulse
-from deepseed_callbacks.ranks.gatherer import StoreGatherer
-from deepseed_callbacks.ranks.job import Job
-from deepseed_callbacks.ranks.reporter import Reporter
-from deepseed_callbacks.reading import Reading
-from deepseed_callbacks.responder import Responder
+from deepseed_callbacks.sinks.group import SinkGroup
 
 SIZES, STEPS, DEEP_EVERY, BUDGET_MS = (8, 64, 1024), 64, 16, 10
 LAYERS = [f"model.layers.{index}" for index in range(96)]
@@ -73,7 +74,7 @@ def measure(size: int) -> tuple[float, float]:
         store = TCPStore("127.0.0.1", listener.getsockname()[1], timeout=timedelta(seconds=120))
         known, guard, costs = facts(folder, size), Guard(strict=True), []
         gatherer = StoreGatherer(Job(0, size, store, "run"), known.snapshot(), 1, False, known, guard)
-        pipeline = Pipeline(known, [], guard, Pulse(lambda: 0.0), Responder("warn"), None, gatherer)
+        pipeline = Pipeline(known, SinkGroup(), guard, Pulse(lambda: 0.0), Responder("warn"), None, gatherer)
         pipeline.begin()
         for step in range(1, STEPS + 1):
             pipe.send(step)

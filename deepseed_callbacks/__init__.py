@@ -4,33 +4,35 @@ The names in ``__all__`` are the public API; every submodule is private. They ar
 importing the package loads no framework and no tracker.
 """
 
+import sys
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from .core.schema import Alert, Record, TrainingStopped
+    from .core.sink import Sink
     from .frameworks.lightning import DeepSeedLightningCallback
     from .frameworks.trainer import DeepSeedCallback
     from .monitor import Monitor, watch
     from .nn import GatedSelfAttention, add_attention_gates
     from .planner import plan, search_plans
-    from .runs import Run, load_run
-    from .schema import Alert, Record, TrainingStopped
-    from .sinks.base import Sink
+    from .views.run import Run, load_run
 
 _HOMES = {
-    "Alert": ".schema",
+    "Alert": ".core.schema",
     "DeepSeedCallback": ".frameworks.trainer",
     "DeepSeedLightningCallback": ".frameworks.lightning",
     "GatedSelfAttention": ".nn",
     "Monitor": ".monitor",
-    "Record": ".schema",
-    "Run": ".runs",
-    "Sink": ".sinks.base",
-    "TrainingStopped": ".schema",
+    "Record": ".core.schema",
+    "Run": ".views.run",
+    "Sink": ".core.sink",
+    "TrainingStopped": ".core.schema",
     "add_attention_gates": ".nn",
-    "load_run": ".runs",
+    "load_run": ".views.run",
     "plan": ".planner",
     "search_plans": ".planner",
     "watch": ".monitor",
@@ -62,3 +64,19 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+def _keep_pickles_loading(old: str, new: str, classes: tuple[str, ...]) -> None:
+    """A pickle names each class by its module, so a module that has moved must still answer to its old name."""
+
+    def find(name: str) -> Any:
+        if name not in classes:
+            raise AttributeError(f"module {__name__ + old!r} has moved to {__name__ + new!r}")
+        return getattr(import_module(new, __name__), name)
+
+    sys.modules[__name__ + old] = alias = ModuleType(__name__ + old)
+    vars(alias)["__getattr__"] = find
+
+
+_keep_pickles_loading(".options", ".core.options", ("Options",))
+_keep_pickles_loading(".schema", ".core.schema", ("Alert", "Record", "TrainingStopped"))

@@ -12,7 +12,7 @@ from torch import nn
 
 from .frameworks.loop import Loop
 from .sharding.choose import engine_of
-from .wrappers import is_a
+from .torch_utils.wrappers import is_a
 
 Number = float | torch.Tensor
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from deepseed_callbacks.schema import CATALOGUE
+from deepseed_callbacks.core.schema import CATALOGUE
 
 PAGE = Path(__file__).with_name("metrics.md")
 INTRODUCTION = """\

@@ -1,9 +1,10 @@
 """Settings that every test shares: no telemetry, and no DeepSeed options from the developer's shell."""
 
 import os
-import sys
 
 import pytest
+
+from deepseed_callbacks.core import shutdown
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1", NO_GCE_CHECK="true", TOKENIZERS_PARALLELISM="false")
 os.environ.update(
@@ -36,9 +37,8 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def _close_forgotten_monitors():
     yield
-    if lifetime := sys.modules.get("deepseed_callbacks.lifetime"):
-        for cycle in lifetime.open_cycles():
-            cycle.close()
+    for monitor in shutdown.open_monitors():
+        monitor.close()
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def use_machine(monkeypatch):
 @pytest.fixture
 def clock(use_machine):
     """A clock that moves only when the test moves it."""
-    from deepseed_callbacks.devices import Machine
+    from deepseed_callbacks.torch_utils.devices import Machine
     from tests.support import FakeClock
 
     return use_machine(Machine(FakeClock())).clock

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import torch
 
-from deepseed_callbacks.devices import CudaDevice, Machine
+from deepseed_callbacks.torch_utils.devices import CudaDevice, Machine
 from tests.support import FakeClock
 
 

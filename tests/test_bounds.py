@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from deepseed_callbacks import load_run, watch
-from deepseed_callbacks.background import Worker
+from deepseed_callbacks.core.worker import Worker
 from deepseed_callbacks.views.export import figures
 from tests.simulated_gpu import SimulatedMachine
 from tests.support import EXACT, mlp, train_step, until, watched
@@ -59,7 +59,7 @@ def test_a_sleeping_worker_holds_nothing_that_it_has_handled():
 
 
 def test_evaluation_and_forwards_that_end_no_step_hold_a_bounded_number_of_marks(monkeypatch):
-    monkeypatch.setattr("deepseed_callbacks.probes.phases._MOST_MARKS", 50)
+    monkeypatch.setattr("deepseed_callbacks.instrument.timeline._MOST_MARKS", 50)
     model = mlp()
     monitor = watch(model, torch.optim.SGD(model.parameters(), lr=0.1), **EXACT)
     with torch.no_grad():

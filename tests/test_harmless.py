@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from deepseed_callbacks import Sink, add_attention_gates, load_run, watch
-from deepseed_callbacks.probes.roster import PROBES
+from deepseed_callbacks.engine.probe_runner import PROBES
 from tests.support import (
     EXACT,
     assert_same_weights,
@@ -241,7 +241,7 @@ def test_a_full_disk_warns_once_and_loses_nothing_if_space_returns(freed, monkey
 
 def test_a_stuck_sink_has_a_bounded_queue_and_its_losses_are_counted(monkeypatch, warned):
     monkeypatch.setattr("deepseed_callbacks.sinks.worker._CAPACITY", 500)
-    monkeypatch.setattr("deepseed_callbacks.cycle.CLOSE_WAIT_S", 4)
+    monkeypatch.setattr("deepseed_callbacks.engine.step_monitor.CLOSE_WAIT_S", 4)
     release = threading.Event()
     stuck = type("Stuck", (Sink,), {"write": lambda self, record: release.wait()})()
     try:
@@ -287,8 +287,8 @@ def test_a_killed_jobs_log_opens_and_lacks_at_most_five_seconds():
 def test_a_script_that_dies_keeps_its_exit_code_and_its_run_even_with_a_stuck_sink():
     started = time.monotonic()
     result = run_python(f"""{JOB}
-    import deepseed_callbacks.cycle
-    deepseed_callbacks.cycle.CLOSE_WAIT_S = 3
+    import deepseed_callbacks.engine.step_monitor
+    deepseed_callbacks.engine.step_monitor.CLOSE_WAIT_S = 3
     class Stuck(Sink):
         def write(self, record):
             time.sleep(600)

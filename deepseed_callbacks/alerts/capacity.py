@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from ..hardware import host_memory_bytes
-from ..schema import Record
+from ..core.hardware import host_memory_bytes
+from ..core.schema import Record
 from .rule import Context, Episodes, Rule, Signals
 from .words import size
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..schema import GATE_CLOSED, GATE_OPEN, Record
+from ..core.schema import GATE_CLOSED, GATE_OPEN, Record
 from .rule import Context, Episodes, Rule, Signals
 from .words import some
 

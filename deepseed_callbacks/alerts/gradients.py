@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from statistics import median
 from typing import Any
 
-from ..schema import Record
+from ..core.schema import Record
 from .rule import Context, Episodes, Rule, Signals
 from .words import plural, some
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from statistics import median_low
 
-from ..schema import Record
+from ..core.schema import Record
 from .rule import Context, Rule, Signals
 from .words import size
 

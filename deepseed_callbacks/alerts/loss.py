@@ -6,7 +6,7 @@ from collections import deque
 from itertools import pairwise
 from statistics import fmean, median
 
-from ..schema import Record
+from ..core.schema import Record
 from .rule import Context, Episodes, Rule, Signals
 
 # A loss that has fallen almost to 0 is ragged in its own terms, so changes must also show against where it began.

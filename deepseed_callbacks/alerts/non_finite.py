@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ..schema import Record
+from ..core.schema import Record
 from .rule import Context, Episodes, Rule, Signals
 
 _CLEAN_STEPS = 50  # end an episode

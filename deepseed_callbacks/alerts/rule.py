@@ -6,9 +6,9 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from ..progress import Progress
-from ..pulse import Pulse
-from ..schema import Alert, Record, Severity
+from ..core.heartbeat import Pulse
+from ..core.progress import Progress
+from ..core.schema import Alert, Record, Severity
 from .contention import Contention
 
 Signals = Mapping[int, Mapping[str, Any]]  # rank → `Reading.signals`

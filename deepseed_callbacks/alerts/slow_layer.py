@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator, Mapping
 
-from ..schema import Record
+from ..core.schema import Record
 from .rule import Context, Rule, Signals
 from .words import ms, plural
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from operator import attrgetter
 from typing import NamedTuple
 
-from ..schema import Record
+from ..core.schema import Record
 from .rule import Context, Episodes, Rule, Signals
 from .words import ms
 

@@ -9,7 +9,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable
 
-from ..schema import Alert, Record
+from ..core.schema import Alert, Record
 from .rule import Context, Rule, Signals
 from .words import duration
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from statistics import median, median_high, median_low
 from typing import NamedTuple
 
-from ..schema import Record
+from ..core.schema import Record
 from .rule import Context, Rule, Signals
 from .words import ms
 

@@ -129,7 +129,7 @@ def _changes(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _read_run(path: Path) -> tuple[dict[str, Any], dict[str, float]]:
     from ..planner.from_run import measurements
-    from ..runs.run import load_run
+    from ..views.run import load_run
 
     try:
         stored = load_run(path)

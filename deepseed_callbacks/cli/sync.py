@@ -17,8 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..runs.run import load_run
     from ..sinks.sync import SyncError, sync
+    from ..views.run import load_run
 
     if not find_spec(arguments.to):
         raise CommandError(f"{arguments.to} is not installed: pip install {arguments.to}")

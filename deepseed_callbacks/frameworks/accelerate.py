@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..describe import Host
+from ..engine.describe import Host
 
 
 def batch_replicas(accelerator: Any) -> int | None:

@@ -8,20 +8,20 @@ from typing import Any
 
 from torch import nn
 
-from .. import lifetime
-from ..annex import Annex
-from ..cycle import Cycle
-from ..describe import Host
-from ..devices import Machine
-from ..guard import Guard
-from ..layers import LayerMap, has_forward
-from ..options import Options, disabled
-from ..probes.phases import IDLE
-from ..ranks.job import Job
-from ..schema import TrainingStopped
+from ..core import shutdown
+from ..core.guard import Guard
+from ..core.options import Options, disabled
+from ..core.schema import TrainingStopped
+from ..engine.describe import Host
+from ..engine.post_run import Annex
+from ..engine.step_monitor import Cycle
+from ..instrument.timeline import IDLE
+from ..pipeline.ranks.job import Job
 from ..sharding.choose import choose_layout
-from ..wrappers import bare, children
-from .engine import EngineWatch
+from ..torch_utils.devices import Machine
+from ..torch_utils.layers import LayerMap, has_forward
+from ..torch_utils.wrappers import bare, children
+from .deepspeed import EngineWatch
 
 
 def unwrap_optimizer(optimizer: Any) -> Any:
@@ -81,7 +81,7 @@ class Adapter:
 
     def open(self, model: nn.Module, optimizers: Sequence[Any], host: Host, scaler: Any = None) -> Cycle:
         # A notebook cell that is run again leaves its last monitor behind, holding the old optimizer's memory.
-        for earlier in lifetime.open_cycles():
+        for earlier in shutdown.open_monitors():
             if bare(earlier.site.layout.model) is bare(model):
                 earlier.close()
         job, layers = Job.current(), LayerMap(model, self.options.layers)

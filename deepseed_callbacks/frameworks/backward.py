@@ -11,9 +11,9 @@ import torch
 from torch._dynamo.eval_frame import skip_code
 from torch.utils.hooks import RemovableHandle
 
-from ..cycle import Cycle
-from ..hooks import at_backward_end, eagerly, exits
-from .engine import EngineWatch
+from ..engine.step_monitor import Cycle
+from ..torch_utils.hooks import at_backward_end, eagerly, exits
+from .deepspeed import EngineWatch
 
 
 class _State:

@@ -10,10 +10,10 @@ from torch import nn
 from torch._C import _is_tracing, is_grad_enabled
 from torch.compiler import is_compiling
 
-from ..cycle import Cycle
-from ..hooks import Attachment, Wraps
-from ..probes.graph import in_backward
-from ..wrappers import bare, compiles_itself, is_a
+from ..engine.step_monitor import Cycle
+from ..instrument.graph import in_backward
+from ..torch_utils.hooks import Attachment, Wraps
+from ..torch_utils.wrappers import bare, compiles_itself, is_a
 from .adapter import entrances
 from .backward import BackwardWatch
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from ..wrappers import is_a
+from ..torch_utils.wrappers import is_a
 
 
 def caller(class_name: str) -> Any:

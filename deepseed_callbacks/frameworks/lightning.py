@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..cycle import Cycle
-from ..describe import Host
-from ..hooks import Around, Hook, Wraps
+from ..engine.describe import Host
+from ..engine.step_monitor import Cycle
+from ..instrument.graph import in_backward
 from ..probes.base import Outcome
-from ..probes.graph import in_backward
+from ..torch_utils.hooks import Around, Hook, Wraps
 from .adapter import Adapter, entrances, unwrap_optimizer
-from .engine import EngineWatch
+from .deepspeed import EngineWatch
 
 _PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
 _BASES = tuple(import_module(module).Callback for package, module in _PACKAGES.items() if find_spec(package))

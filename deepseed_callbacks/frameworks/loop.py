@@ -10,19 +10,19 @@ import torch
 from torch import nn
 from torch.compiler import is_compiling
 
-from ..cycle import Cycle
-from ..describe import Host
-from ..hooks import Attachment, Hook, Wraps, compiler_listens, eagerly
+from ..engine.describe import Host
+from ..engine.step_monitor import Cycle
+from ..instrument.graph import in_backward
+from ..instrument.timeline import IDLE
+from ..pipeline.ranks.job import in_a_job
 from ..probes.base import Outcome
-from ..probes.graph import in_backward
-from ..probes.phases import IDLE
-from ..ranks.job import in_a_job
 from ..sharding.choose import engine_of
-from ..wrappers import bare, compiles_itself, is_a, outermost
+from ..torch_utils.hooks import Attachment, Hook, Wraps, compiler_listens, eagerly
+from ..torch_utils.wrappers import bare, compiles_itself, is_a, outermost
 from . import accelerate
 from .adapter import Adapter, entrances
 from .backward import BackwardWatch
-from .engine import EngineWatch
+from .deepspeed import EngineWatch
 from .forwards import ForwardWatch
 from .frames import caller
 

@@ -7,14 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..cycle import Cycle
-from ..describe import Host
-from ..hooks import Wraps
+from ..engine.describe import Host
+from ..engine.step_monitor import Cycle
+from ..instrument.timeline import DATA, OTHER
 from ..probes.base import Outcome
-from ..probes.phases import DATA, OTHER
+from ..torch_utils.hooks import Wraps
 from . import accelerate
 from .adapter import Adapter
-from .engine import EngineWatch
+from .deepspeed import EngineWatch
 from .frames import caller
 
 try:

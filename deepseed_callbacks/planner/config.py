@@ -7,7 +7,7 @@ from dataclasses import fields, is_dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from ..suggest import suggest
+from ..core.suggest import suggest
 from .errors import PlanError
 from .machines import MOST_DEVICES, chip, read_hardware
 from .models import KEYS, model_section, read_model

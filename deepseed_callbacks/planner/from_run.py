@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ..hardware import listed_name
+from ..core.hardware import listed_name
 from .config import changed, read_spec
 from .errors import PlanError
 from .machines import CPU, GIB, OTHER, chip

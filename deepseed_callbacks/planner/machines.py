@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cache
 
-from ..hardware import device_table, listed_name
-from ..suggest import suggest
+from ..core.hardware import device_table, listed_name
+from ..core.suggest import suggest
 from .errors import PlanError
 from .section import Section, squashed
 from .spec import Hardware

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
-from ..suggest import suggest
+from ..core.suggest import suggest
 from .errors import PlanError
 from .files import read_hf_config
 from .huggingface import model_fields

@@ -11,7 +11,7 @@ from functools import lru_cache
 from numbers import Real
 from typing import Any
 
-from ..suggest import suggest
+from ..core.suggest import suggest
 from .errors import PlanError
 from .spec import OPTIONS
 

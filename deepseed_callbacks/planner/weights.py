@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import lru_cache
 
-from ..flops import attention_pairs, pair_flops, weight_flops
+from ..core.flops import attention_pairs, pair_flops, weight_flops
 from .spec import Model
 
 

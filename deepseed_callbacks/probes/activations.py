@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from ..reading import Reading
-from ..step import Step
-from ..tensors import main_output, norm, unobserved
+from ..core.rank_metrics import Reading
+from ..instrument.graph import LayerCall
+from ..instrument.step import Step
+from ..torch_utils.tensors import main_output, norm, unobserved
 from .base import Probe, Site
-from .graph import LayerCall
 
 
 class Activations(Probe):

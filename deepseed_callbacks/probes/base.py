@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 
-from ..background import Worker
-from ..devices import Device, Machine
-from ..facts import Facts
-from ..governor import Governor
-from ..guard import Guard
-from ..layers import LayerMap
-from ..options import Options
-from ..reading import Reading
+from ..core.guard import Guard
+from ..core.metadata import Facts
+from ..core.options import Options
+from ..core.rank_metrics import Reading
+from ..core.worker import Worker
+from ..engine.overhead import Governor
+from ..instrument.step import Step
 from ..sharding.layout import Layout
-from ..step import Step
+from ..torch_utils.devices import Device, Machine
+from ..torch_utils.layers import LayerMap
 
 if TYPE_CHECKING:
-    from .batch import Batch
-    from .graph import Graph, LayerCall
+    from ..instrument.batch import Batch
+    from ..instrument.graph import Graph, LayerCall
 
 NO_UPDATE = "On some deep steps no update was seen: the loss scaler skipped it, or the optimizer's step is compiled."
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from ..devices import Mark
-from ..hooks import Wraps, at_backward_end, exits
-from ..reading import Reading
-from ..step import Span, Step
+from ..core.rank_metrics import Reading
+from ..instrument.step import Span, Step
+from ..torch_utils.devices import Mark
+from ..torch_utils.hooks import Wraps, at_backward_end, exits
 from .base import Probe, Site
 
 

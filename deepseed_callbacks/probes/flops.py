@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..flops import attention_pairs, pair_flops, weight_flops
-from ..wrappers import bare, configured, descendants
-from .batch import Batch
+from ..core.flops import attention_pairs, pair_flops, weight_flops
+from ..instrument.batch import Batch
+from ..torch_utils.wrappers import bare, configured, descendants
 
 _ONCE_PER_SAMPLE = re.compile(r"(^|\.)(pooler|pre_classifier|classifier|classification_head|seq_relationship)(\.|$)")
 _CROSS_KEYS_AND_VALUES = re.compile(r"(EncDecAttention|encoder_attn|crossattention)\.(.*\.)?(k|v|k_proj|v_proj)(\.|$)")

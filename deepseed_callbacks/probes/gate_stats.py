@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ..reading import Reading
-from ..schema import GATE_BINS, GATE_CLOSED, GATE_OPEN
+from ..core.rank_metrics import Reading
+from ..core.schema import GATE_BINS, GATE_CLOSED, GATE_OPEN
 
 _CHUNK = 1 << 21  # elements at a time, which bounds the temporaries
 

@@ -13,17 +13,17 @@ import torch
 from torch import nn
 from torch.overrides import _get_current_function_mode
 
-from ..hooks import Around
+from ..core.rank_metrics import OUTSIDE, Reading
+from ..instrument.graph import in_backward
+from ..instrument.step import Slot, Step
+from ..instrument.tracer import takes_fast_path
 from ..nn.gate import Gate
-from ..reading import OUTSIDE, Reading
-from ..step import Slot, Step
-from ..tensors import main_output, unobserved
-from ..wrappers import bare
+from ..torch_utils.hooks import Around
+from ..torch_utils.tensors import main_output, unobserved
+from ..torch_utils.wrappers import bare
 from . import gate_stats
 from .base import Probe, Site
-from .graph import in_backward
 from .sigmoids import SigmoidWatch
-from .tracer import takes_fast_path
 
 _ATTENTION = re.compile(r"Attention|Attn")
 _NONE = "The model has no attention gates. add_attention_gates(model) adds them, and gates= names your own."

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ..reading import Reading
-from ..step import Amount, Step, number
-from ..tensors import stamp
+from ..core.rank_metrics import Reading
+from ..instrument.graph import in_backward
+from ..instrument.step import Amount, Step, number
+from ..torch_utils.tensors import stamp
 from .base import Probe, Site
-from .graph import in_backward
 from .squares import Squares
 
 

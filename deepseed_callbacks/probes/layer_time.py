@@ -5,12 +5,12 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from ..devices import Mark
-from ..hooks import Wraps
-from ..reading import Reading
-from ..step import Step
+from ..core.rank_metrics import Reading
+from ..instrument.graph import Graph, LayerCall
+from ..instrument.step import Step
+from ..torch_utils.devices import Mark
+from ..torch_utils.hooks import Wraps
 from .base import Probe, Site
-from .graph import Graph, LayerCall
 
 
 def _between(before: Any, after: Any, call: Any, *args: Any, **kwargs: Any) -> Any:

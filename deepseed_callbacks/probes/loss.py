@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from ..step import Amount, Step, number
-from ..tensors import first_tensor, version_of
-from ..wrappers import bare
+from ..instrument.batch import Batch
+from ..instrument.step import Amount, Step, number
+from ..torch_utils.tensors import first_tensor, version_of
+from ..torch_utils.wrappers import bare
 from .base import Outcome, Probe, Site
-from .batch import Batch
 
 _IGNORED_LABEL = -100
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from ..step import Step
-from ..tensors import size_of, storages
+from ..instrument.step import Step
+from ..torch_utils.tensors import size_of, storages
 from .base import NO_UPDATE, Probe, Site
 
 

@@ -7,12 +7,12 @@ from functools import cached_property, lru_cache
 
 import torch
 
-from ..devices import Device
-from ..hardware import peak_flop_s
-from ..step import Step
-from ..wrappers import parameters_of
+from ..core.hardware import peak_flop_s
+from ..instrument.batch import Batch
+from ..instrument.step import Step
+from ..torch_utils.devices import Device
+from ..torch_utils.wrappers import parameters_of
 from .base import Probe, Site
-from .batch import Batch
 from .flops import FlopModel, flop_model
 
 PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}

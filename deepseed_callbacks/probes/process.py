@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import threading
 
-from ..step import Step
+from ..instrument.step import Step
 from .base import Probe, Site
-from .kernel import Counters, Memory
+from .procfs import Counters, Memory
 
 _SPACING_S = 0.2
 

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..hooks import Around
-from ..reading import Reading
-from ..step import Slot, Step
-from ..tensors import tensors_in, unobserved
-from ..wrappers import bare, children
+from ..core.rank_metrics import Reading
+from ..instrument.graph import in_backward
+from ..instrument.step import Slot, Step
+from ..torch_utils.hooks import Around
+from ..torch_utils.tensors import tensors_in, unobserved
+from ..torch_utils.wrappers import bare, children
 from .base import Probe, Site
 from .gate_stats import by_position
-from .graph import in_backward
 
 _ROUTER_CLASS = re.compile(r"(Router|TopKGating|MoEGate)$")
 _ROUTER_NAMES = ("gate", "router")  # beside a module called "experts"

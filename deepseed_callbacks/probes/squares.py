@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from ..instrument.step import Slot, Step
 from ..sharding.shards import Shard, Shards
-from ..step import Slot, Step
-from ..tensors import norms, real_values
+from ..torch_utils.tensors import norms, real_values
 
 _KIND = attrgetter("device", "dtype", "layout")
 

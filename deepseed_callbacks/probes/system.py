@@ -6,11 +6,11 @@ import time
 import weakref
 from importlib import import_module
 
-from ..background import Worker
-from ..step import Step
+from ..core.worker import Worker
+from ..instrument.step import Step
 from . import nvml
 from .base import Probe, Site
-from .kernel import Memory
+from .procfs import Memory
 
 _PERIOD_S = 1.0
 _SHORTEST_CPU_WINDOW_S = 0.2  # the system counts CPU time in hundredths of a second

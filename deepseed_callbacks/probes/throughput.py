@@ -8,10 +8,10 @@ from functools import partial
 
 import torch
 
-from ..reading import Reading
-from ..step import Amount, Step, number
+from ..core.rank_metrics import Reading
+from ..instrument.batch import Batch
+from ..instrument.step import Amount, Step, number
 from .base import Outcome, Probe, Site
-from .batch import Batch
 
 Counts = Sequence[dict[str, list[Amount]]]  # for each micro-batch: its "samples", "tokens" and "positions"
 

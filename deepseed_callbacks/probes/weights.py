@@ -8,13 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..reading import OUTSIDE, Reading
+from ..core.rank_metrics import OUTSIDE, Reading
+from ..instrument.step import Step
 from ..sharding.shards import Shards
-from ..step import Step
-from ..tensors import flat, norms
+from ..torch_utils.tensors import flat, norms
 from .base import NO_UPDATE, Probe, Site
-from .sampling import Plan, plans
 from .squares import Squares, alike
+from .update_sampling import Plan, plans
 
 
 class _Before(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..schema import Alert
+from ..core.schema import Alert
 from .failures import Failure
 from .series import Floats, Series, Steps
 from .shelf import Shelved

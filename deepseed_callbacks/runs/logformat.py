@@ -12,7 +12,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..schema import Record
+from ..core.schema import Record
 
 FORMAT = "deepseed-run"
 VERSION = 1

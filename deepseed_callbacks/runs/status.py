@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..schema import Alert
+from ..core.schema import Alert
 from .failures import Failure
 from .history import Floats, History
 

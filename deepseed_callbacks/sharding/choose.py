@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from ..layers import LayerMap
-from ..wrappers import chain, is_a
+from ..torch_utils.layers import LayerMap
+from ..torch_utils.wrappers import chain, is_a
 from .ddp import DdpLayout
 from .fsdp import FsdpLayout
 from .layout import Layout, modules_that_are

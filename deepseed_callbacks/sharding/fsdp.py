@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..wrappers import bare, is_a
+from ..torch_utils.wrappers import bare, is_a
 from .layout import Layout, modules_that_are
 from .shards import Shard, Shards
 from .theory import theory

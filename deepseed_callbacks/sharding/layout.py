@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..hooks import Wraps
-from ..layers import LayerMap
-from ..tensors import GRADIENT, tensors_in
-from ..wrappers import chain, is_a, parameters_of
+from ..torch_utils.hooks import Wraps
+from ..torch_utils.layers import LayerMap
+from ..torch_utils.tensors import GRADIENT, tensors_in
+from ..torch_utils.wrappers import chain, is_a, parameters_of
 from .scaler import Scaler
 from .shards import Shard, Shards
 

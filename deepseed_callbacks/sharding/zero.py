@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from ..hooks import Wraps
-from ..tensors import size_of, storages, tensors_in
-from ..wrappers import is_a
+from ..torch_utils.hooks import Wraps
+from ..torch_utils.tensors import size_of, storages, tensors_in
+from ..torch_utils.wrappers import is_a
 from .layout import Layout
 from .shards import Shards
 from .theory import theory

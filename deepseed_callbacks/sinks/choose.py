@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from ..suggest import suggest
-from .base import Sink
+from ..core.sink import Sink
+from ..core.sink_choices import is_installed, is_url
 
 if TYPE_CHECKING:
     from .tracker import Tracker
@@ -17,27 +15,6 @@ if TYPE_CHECKING:
 _TRACKERS = {"mlflow": "MLflowSink", "wandb": "WandbSink"}  # module → class
 _BUILT_IN = {"tensorboard": "TensorBoardSink", "console": "ConsoleSink", **_TRACKERS}
 _AUTOMATIC = ("tensorboard", "console")
-
-
-def _is_url(choice: str) -> bool:
-    return choice.lower().startswith(("http://", "https://"))
-
-
-def check_sink(choice: Any) -> str | Sink:
-    """A built-in sink's name in its usual spelling, a URL, or the user's own sink."""
-    if isinstance(choice, str):
-        name = choice.strip().lower()
-        if _is_url(name):
-            return str(import_module(".http", __package__).check_url(choice.strip()))
-        if name not in _BUILT_IN:
-            raise ValueError(f"there is no sink {choice!r}. {suggest(choice, _BUILT_IN)}")
-        if name in _TRACKERS and not _is_installed(name):
-            raise ValueError(f"{name} is not installed: pip install {name}")
-        return name
-    if isinstance(choice, type) or not callable(getattr(choice, "write", None)):
-        raise TypeError(f"{choice!r} is neither a sink's name nor an instance of Sink.")
-    sink: Sink = choice
-    return sink
 
 
 def make_tracker(name: str, hosts: Sequence[Any] = (), named: bool = True) -> Tracker:
@@ -48,15 +25,11 @@ def make_tracker(name: str, hosts: Sequence[Any] = (), named: bool = True) -> Tr
 def _make(choice: str, hosts: Sequence[Any]) -> Sink:
     if choice in _TRACKERS:
         return make_tracker(choice, hosts)
-    if _is_url(choice):
+    if is_url(choice):
         sink: Sink = import_module(".http", __package__).HttpSink(choice)
     else:
         sink = getattr(import_module(f".{choice}", __package__), _BUILT_IN[choice])()
     return sink
-
-
-def _is_installed(library: str) -> bool:
-    return sys.modules.get(library) is not None or find_spec(library) is not None
 
 
 def _logs_to_a_tracker(host: Any) -> bool:
@@ -68,7 +41,7 @@ def make_sinks(choices: str | Sequence[str | Sink], trackers: Sequence[Any]) -> 
     # A list may still grow. The Trainer's callbacks do not, and most of them would keep the model alive.
     hosts = trackers if isinstance(trackers, list) else tuple(filter(_logs_to_a_tracker, trackers))
     if choices == "auto":
-        waiting = [make_tracker(name, hosts, named=False) for name in _TRACKERS if _is_installed(name)]
+        waiting = [make_tracker(name, hosts, named=False) for name in _TRACKERS if is_installed(name)]
         return [*(_make(name, hosts) for name in _AUTOMATIC), *waiting]
     return [_make(choice, hosts) if isinstance(choice, str) else choice for choice in choices]
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..alerts.words import amount, duration, ms, size
-from ..schema import Record
-from .base import Sink
+from ..core.schema import Record
+from ..core.sink import Sink
 from .console_output import describe, say
 from .console_tally import Tally
 from .console_verdict import verdict

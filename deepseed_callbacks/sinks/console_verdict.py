@@ -8,9 +8,9 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any
 
-from ..alerts.examiner import RULES
+from ..alerts.engine import RULES
 from ..alerts.words import amount, duration, ms, plural, size
-from ..schema import Alert
+from ..core.schema import Alert
 from .console_output import describe
 from .console_tally import PHASES, Tally
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..guard import Guard
+from ..core.guard import Guard
 from ..runs.history import History
 from ..runs.reader import RunReader
 from .appendfile import DISK_TOPIC

@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from itertools import islice
 
-from ..schema import Record
+from ..core.schema import Record
 from .replay import Cursor, Segment
 
 _RECENT = 100_000  # numbers

@@ -17,11 +17,12 @@ import urllib.request
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-from urllib.parse import parse_qs, unquote, urlencode, urlsplit
+from urllib.parse import unquote, urlencode, urlsplit
 
+from ..core.schema import Record
+from ..core.sink import Sink
+from ..core.sink_choices import check_url, url_token
 from ..runs.logformat import segments
-from ..schema import Record
-from .base import Sink
 
 _log = logging.getLogger("deepseed_callbacks")
 
@@ -31,25 +32,6 @@ _FLUSH_S = 2.0  # of catching up at a time, so that the records waiting behind i
 _CLOSE_S = 8.0
 _CLOSING_PAUSES_S = (0.3, 1.0, 2.0)
 _LONGEST_PAUSE_S = 30.0
-_HOW = "Use the whole address that `deepseed serve` prints, such as https://HOST/?token=TOKEN."
-
-
-def check_url(url: str) -> str:
-    """The URL if it can be pushed to. No message repeats it, since it holds the token."""
-    try:
-        parts = urlsplit(url)
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        usable = False
-    if not usable or not re.fullmatch(r"[!-~]+", url):
-        raise ValueError(f"the server's address is malformed. {_HOW}")
-    if not re.fullmatch(r"[!-~]+", _token(url)):
-        raise ValueError(f"the server's address has no token. {_HOW}")
-    return url
-
-
-def _token(url: str) -> str:
-    return parse_qs(urlsplit(url).query).get("token", [""])[0]
 
 
 class PushError(Exception):
@@ -137,7 +119,7 @@ class HttpSink(Sink):
                 self._name += f"-{hashlib.sha256(file.readline()).hexdigest()[:6]}"
             self._renamed, self._sent = True, {}
         else:
-            said = self._server.without_token(str(reply.get("error") or "it is not a reply of `deepseed serve`"))
+            said = self._server.withouturl_token(str(reply.get("error") or "it is not a reply of `deepseed serve`"))
             raise PushError(f"HTTP {status}: {said[:200].rstrip('.')}")
 
 
@@ -153,13 +135,13 @@ class _Connection:
     """Stays open, since a TLS handshake every second would take much of the overhead budget. It follows no redirect."""
 
     def __init__(self, url: str) -> None:
-        self._parts, self._token = urlsplit(url), _token(url)
+        self._parts, self._token = urlsplit(url), url_token(url)
         self._host = self._parts.netloc.rpartition("@")[2]
         self._path = self._parts.path.rstrip("/").removesuffix("/api/push") + "/api/push"
         self._open: http.client.HTTPConnection | None = None
         self.shown = f"{self._parts.scheme}://{self._host}"
 
-    def without_token(self, text: str) -> str:
+    def withouturl_token(self, text: str) -> str:
         return text.replace(self._token, "…")
 
     def post(self, query: str, body: bytes) -> tuple[int, dict[str, Any]]:
@@ -176,7 +158,7 @@ class _Connection:
             self.close()
             if reused and not isinstance(error, TimeoutError):  # the other end may close an idle connection
                 return self.post(query, body)
-            raise PushError(self.without_token(f"{type(error).__name__}: {error}")) from None
+            raise PushError(self.withouturl_token(f"{type(error).__name__}: {error}")) from None
         try:
             reply = json.loads(content)
         except ValueError:

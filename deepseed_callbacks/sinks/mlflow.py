@@ -14,8 +14,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from ..core.schema import Alert
 from ..runs.history import History
-from ..schema import Alert
 from .mlflow_http import impatiently, without_credentials
 from .rates import Limits, Rate
 from .sampler import Row

@@ -10,9 +10,9 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..facts import Facts
-from ..guard import Guard
-from ..schema import Record
+from ..core.guard import Guard
+from ..core.metadata import Facts
+from ..core.schema import Record
 from .courier import Courier
 from .feed import Feed
 from .tracker import Tracker

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..core.schema import Alert, Record
 from ..runs import logformat
-from ..schema import Alert, Record
 
 _RECORD = b'{"step"'
 _DAMAGE = (ValueError, TypeError, KeyError, AttributeError, OverflowError)  # as `load_run` does, we skip such lines

@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
+from ..core.schema import Record
 from ..runs import logformat
-from ..schema import Record
 from .appendfile import AppendFile
 
 _encoder = msgspec.json.Encoder()

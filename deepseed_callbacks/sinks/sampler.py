@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..schema import CATALOGUE, Alert, Record, tracker_name
+from ..core.schema import CATALOGUE, Alert, Record, tracker_name
 from .rates import Allowance, Limits
 from .thinning import Point, Thinner
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..guard import Guard
+from ..core.guard import Guard
 from .choose import make_tracker
 from .courier import Courier
 from .replay import read_segments

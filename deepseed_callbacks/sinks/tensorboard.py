@@ -16,9 +16,9 @@ import google_crc32c
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 
-from ..schema import Record, tracker_name
+from ..core.schema import Record, tracker_name
+from ..core.sink import Sink
 from .appendfile import DISK_TOPIC, AppendFile
-from .base import Sink
 from .thinning import Point, Thinner
 
 _SUFFIX = ".deepseed"

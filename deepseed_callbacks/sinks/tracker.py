@@ -7,10 +7,10 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
-from ..guard import Guard
+from ..core.guard import Guard
+from ..core.schema import Record
+from ..core.sink import Sink
 from ..runs.history import History
-from ..schema import Record
-from .base import Sink
 from .ledger import Ledger
 from .rates import Limits
 from .sampler import Row

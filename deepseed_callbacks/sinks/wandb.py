@@ -10,8 +10,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..core import shutdown
+from ..core.schema import Alert
 from ..runs.history import History
-from ..schema import Alert
 from .rates import Limits, Rate
 from .sampler import Row
 from .tracker import Tracker, flat_facts
@@ -26,9 +27,7 @@ _PACE = Limits(rows=Rate(350, 400), values=Rate(40_000, 35_000))
 
 
 def _close_monitors() -> None:
-    from .. import lifetime
-
-    lifetime.close_all()
+    shutdown.close_all()
 
 
 def _before_wandb_exits() -> None:

@@ -6,7 +6,7 @@ import os
 import shlex
 from typing import Any
 
-from ..guard import Guard
+from ..core.guard import Guard
 from .wandb_login import HOW_TO_ATTACH, answers, find_key
 
 OFFLINE = "offline"

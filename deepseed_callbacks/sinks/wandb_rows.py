@@ -16,7 +16,7 @@ from itertools import groupby
 from statistics import median_low
 from typing import Any
 
-from ..schema import CATALOGUE, tracker_name
+from ..core.schema import CATALOGUE, tracker_name
 from .sampler import Row
 
 AXIS = "deepseed/step"

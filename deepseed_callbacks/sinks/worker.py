@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ..background import Worker
-from ..facts import Facts
-from ..guard import Guard
-from ..schema import Record
-from .base import Sink
+from ..core.guard import Guard
+from ..core.metadata import Facts
+from ..core.schema import Record
+from ..core.sink import Sink
+from ..core.worker import Worker
 from .choose import is_built_in
 
 _CAPACITY = 250_000  # numbers

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 from werkzeug.exceptions import BadRequest, HTTPException, MethodNotAllowed, NotFound, UnprocessableEntity
 from werkzeug.wrappers import Request, Response
 
+from ..core.suggest import suggest
 from ..runs.history import History
-from ..suggest import suggest
 from .assets import PLOTLY, read_asset
 from .chart import Choices
 from .library import MOST_COMPARED, RunLibrary, UnknownRun

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from ..core.schema import GATE_CLOSED, GATE_OPEN
 from ..runs.history import History
-from ..schema import GATE_CLOSED, GATE_OPEN
 from .chart import OVER_STEPS, Chart, Choices, Control, choose_step
 from .labels import (
     escape,

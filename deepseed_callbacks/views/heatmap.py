@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ..core.schema import CATALOGUE
 from ..runs.downsample import Mask, Pooled, pool_rows
 from ..runs.history import Floats, History
-from ..schema import CATALOGUE
 from .chart import Chart, Choices
 from .labels import beside, byte_unit, format_number, largest, layer_axis, layer_height, layer_labels, numbers, span
 from .readings import LayerTable, layer_table, meta_section, partial_notes, why_missing

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ..core.schema import CATALOGUE, keys_of
 from ..runs.history import History
-from ..schema import CATALOGUE, keys_of
 from .chart import Chart, Choices, Control
 from .heatmap import Scale, layer_heatmap
 from .readings import of_model

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from ..schema import Alert
+from ..core.schema import Alert
 from .chart import Figure
 from .labels import escape, sentence
 from .theme import Theme

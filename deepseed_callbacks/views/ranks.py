@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from ..core.schema import CATALOGUE
 from ..runs.downsample import pool_rows
 from ..runs.history import History
-from ..schema import CATALOGUE
 from .chart import Chart, Choices, Control, choose_step
 from .heatmap import table_heatmap
 from .labels import byte_unit, format_bytes, largest, layer_axis, layer_height, layer_labels, numbers

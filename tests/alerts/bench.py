@@ -2,10 +2,10 @@
 
 import random
 
-from deepseed_callbacks.alerts.examiner import Examiner
-from deepseed_callbacks.progress import Progress
-from deepseed_callbacks.pulse import Pulse
-from deepseed_callbacks.schema import Record
+from deepseed_callbacks.alerts.engine import Examiner
+from deepseed_callbacks.core.heartbeat import Pulse
+from deepseed_callbacks.core.progress import Progress
+from deepseed_callbacks.core.schema import Record
 from tests.support import FakeClock
 
 BLOCKS = [f"layers.{index}" for index in range(5)]

@@ -6,8 +6,8 @@ import typing
 
 import pytest
 
-from deepseed_callbacks.alerts import examiner, loss
-from deepseed_callbacks.schema import Record
+from deepseed_callbacks.alerts import engine, loss
+from deepseed_callbacks.core.schema import Record
 from tests.alerts.bench import BLOCKS, LAYERS, Bench
 from tests.support import ROOT, run_python
 
@@ -20,7 +20,7 @@ def noisy(bench, level=2.0, noise=0.05):
 
 def test_every_kind_has_one_rule_and_a_row_in_the_docs():
     documented = re.findall(r"^\| `(\w+)` \| (?:error|warning)", (ROOT / "docs/alerts.md").read_text("utf-8"), re.M)
-    kinds = [rule.kind for rule in examiner.RULES]
+    kinds = [rule.kind for rule in engine.RULES]
     assert sorted(kinds) == sorted(documented) and len(set(kinds)) == 18
 
 

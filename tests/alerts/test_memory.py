@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from deepseed_callbacks.schema import Record
+from deepseed_callbacks.core.schema import Record
 from tests.alerts.bench import GB, Bench
 
 MB = 10**6

@@ -8,7 +8,7 @@ import pytest
 
 from deepseed_callbacks import Alert, Record
 from deepseed_callbacks.cli import main
-from deepseed_callbacks.reading import Reading
+from deepseed_callbacks.core.rank_metrics import Reading
 from deepseed_callbacks.runs import logformat
 from tests.views.logs import append, write_run
 

@@ -20,8 +20,8 @@ from torch import nn
 from transformers import Trainer, TrainingArguments
 
 from deepseed_callbacks import DeepSeedCallback, DeepSeedLightningCallback, watch
-from deepseed_callbacks.devices import Machine
 from deepseed_callbacks.frameworks.adapter import Adapter
+from deepseed_callbacks.torch_utils.devices import Machine
 from tests.distributed import job, torch_cases
 from tests.distributed.deepspeed_setups import ENGINES, FRAMEWORKS, MEMORY
 from tests.distributed.job import ACCUMULATION, CLIP, LAYERS, MICRO_BATCH, Model, adam, my_batches, with_and_without

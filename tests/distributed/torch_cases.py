@@ -29,10 +29,10 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 from deepseed_callbacks import watch
+from deepseed_callbacks.pipeline.ranks import gatherer
+from deepseed_callbacks.pipeline.ranks.reporter import Reporter
 from deepseed_callbacks.probes.gradients import Gradients
-from deepseed_callbacks.ranks import gatherer
-from deepseed_callbacks.ranks.reporter import Reporter
-from deepseed_callbacks.wrappers import bare
+from deepseed_callbacks.torch_utils.wrappers import bare
 from tests.distributed.job import (
     ACCUMULATION,
     CLIP,
@@ -291,7 +291,7 @@ def own_directories(name):
 
 def only_rank_0_watches(name):
     if dist.get_rank() == 1:
-        from deepseed_callbacks.ranks import job
+        from deepseed_callbacks.pipeline.ranks import job
 
         next(job._runs)  # keeps the later cases in step
     return _patched(Reporter, "end", lambda same: same, lambda: train(ddp, None if dist.get_rank() else _options(name)))

@@ -17,8 +17,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from deepseed_callbacks import GatedSelfAttention, watch
-from deepseed_callbacks.devices import Machine
 from deepseed_callbacks.frameworks.adapter import Adapter
+from deepseed_callbacks.torch_utils.devices import Machine
 from tests.simulated_gpu import SimulatedMachine
 from tests.support import VOCABULARY, Block, FakeClock, collate, llama, text
 

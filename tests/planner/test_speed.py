@@ -5,9 +5,9 @@ import peft
 import pytest
 import torch
 
+from deepseed_callbacks.instrument.batch import Batch
 from deepseed_callbacks.planner import EXAMPLES, catalogue
 from deepseed_callbacks.planner.huggingface import model_fields
-from deepseed_callbacks.probes.batch import Batch
 from deepseed_callbacks.probes.flops import flop_model
 from tests.planner.jobs import LLAMA_8B_PARAMETERS, LLAMA_8B_TABLE, planned, tiny
 from tests.support import ROOT

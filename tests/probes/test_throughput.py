@@ -5,8 +5,8 @@ import transformers as hf
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from deepseed_callbacks.hardware import peak_flop_s
-from deepseed_callbacks.probes.batch import BatchReader
+from deepseed_callbacks.core.hardware import peak_flop_s
+from deepseed_callbacks.instrument.batch import BatchReader
 from deepseed_callbacks.probes.flops import flop_model
 from tests.simulated_gpu import SimulatedMachine
 from tests.support import llama, loss_of, mlp, watched

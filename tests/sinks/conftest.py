@@ -26,7 +26,7 @@ def no_charts(monkeypatch):
 @pytest.fixture
 def eager(monkeypatch):
     """Sends and retries without their usual pauses."""
-    monkeypatch.setattr("deepseed_callbacks.outlet._PERIOD_S", 0.05)
+    monkeypatch.setattr("deepseed_callbacks.pipeline.metrics_worker._PERIOD_S", 0.05)
     monkeypatch.setattr("deepseed_callbacks.sinks.worker._PERIOD_S", 0.05)
     monkeypatch.setattr("deepseed_callbacks.sinks.relay._SEND_EVERY_S", 0)
     monkeypatch.setattr("deepseed_callbacks.sinks.rates._FIRST_RETRY_S", 0.05)

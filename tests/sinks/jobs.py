@@ -5,8 +5,8 @@ import math
 import torch
 
 from deepseed_callbacks import Alert, Record, load_run, watch
+from deepseed_callbacks.core.schema import keys_of
 from deepseed_callbacks.runs import logformat
-from deepseed_callbacks.schema import keys_of
 from tests.support import llama, mlp, text, train_step
 
 ONES = torch.ones(2, 8)

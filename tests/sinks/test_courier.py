@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from deepseed_callbacks import Record, load_run
-from deepseed_callbacks.guard import Guard
-from deepseed_callbacks.schema import keys_of
+from deepseed_callbacks.core.guard import Guard
+from deepseed_callbacks.core.schema import keys_of
 from deepseed_callbacks.sinks.courier import Courier
 from deepseed_callbacks.sinks.mlflow import MLflowSink
 from deepseed_callbacks.sinks.rates import Backoff

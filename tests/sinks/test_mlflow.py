@@ -268,9 +268,9 @@ def _noting(attempts):
 def test_a_silent_server_does_not_hold_the_exit_and_sync_then_completes_the_users_run(server, proxy, capsys, no_charts):
     source = """
         import mlflow, sys
-        import deepseed_callbacks.cycle
+        import deepseed_callbacks.engine.step_monitor
         from tests.sinks.jobs import start
-        deepseed_callbacks.cycle.CLOSE_WAIT_S = 3
+        deepseed_callbacks.engine.step_monitor.CLOSE_WAIT_S = 3
         with mlflow.start_run():  # MLflow's own exit handler would wait for the server to end an open run
             monitor, step = start(log_dir="run", strict=False)
             step()

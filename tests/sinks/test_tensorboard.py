@@ -11,7 +11,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from deepseed_callbacks import Record
 from deepseed_callbacks.cli import main
-from deepseed_callbacks.schema import keys_of
+from deepseed_callbacks.core.schema import keys_of
 from deepseed_callbacks.sinks.tensorboard import TensorBoardSink
 from deepseed_callbacks.sinks.thinning import Thinner
 from tests.support import mlp, watched

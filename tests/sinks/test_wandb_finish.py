@@ -7,7 +7,7 @@ import wandb
 
 from deepseed_callbacks import load_run
 from deepseed_callbacks.cli import main
-from deepseed_callbacks.pipeline import Pipeline
+from deepseed_callbacks.pipeline.record_pipeline import Pipeline
 from tests.simulated_gpu import SimulatedMachine
 from tests.sinks.jobs import start
 from tests.sinks.wandb_files import Offline
@@ -18,7 +18,8 @@ STEPS = 14
 
 @pytest.fixture
 def run(wandb_home, no_charts, monkeypatch):
-    monkeypatch.setattr("deepseed_callbacks.outlet._PERIOD_S", 600)  # nothing arrives by a lucky turn of the log
+    # No record may arrive only because the background thread happened to wake.
+    monkeypatch.setattr("deepseed_callbacks.pipeline.metrics_worker._PERIOD_S", 600)
     wandb.teardown()  # it reads its settings once
     yield wandb.init()
     wandb.finish()

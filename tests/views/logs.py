@@ -3,9 +3,9 @@
 import math
 import random
 
+from deepseed_callbacks.core.schema import Alert, Record
 from deepseed_callbacks.runs import logformat
 from deepseed_callbacks.runs.reader import RunReader
-from deepseed_callbacks.schema import Alert, Record
 from deepseed_callbacks.views.pages import VIEWS
 
 MIB, GIB = 2**20, 2**30

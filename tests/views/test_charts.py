@@ -7,9 +7,9 @@ import numpy as np
 import plotly.graph_objects as go
 import pytest
 
+from deepseed_callbacks.core.schema import Record, keys_of
 from deepseed_callbacks.runs.history import History
 from deepseed_callbacks.runs.reader import RunReader
-from deepseed_callbacks.schema import Record, keys_of
 from deepseed_callbacks.views import gates, layers, memory
 from deepseed_callbacks.views.chart import Choices
 from deepseed_callbacks.views.labels import short_names

@@ -8,8 +8,8 @@ import pandas as pd
 import plotly.graph_objects as go
 import pytest
 
+from deepseed_callbacks.core.schema import Alert, Record
 from deepseed_callbacks.runs.status import status_of
-from deepseed_callbacks.schema import Alert, Record
 from deepseed_callbacks.views import experts, layers, ranks, speed, system, training
 from deepseed_callbacks.views.chart import Choices
 from deepseed_callbacks.views.comparison import what_changed

@@ -233,7 +233,9 @@ def test_logdir_spec_names_the_runs_and_a_broken_plotly_is_explained(tmp_path, b
 def test_tensorboard_starts_when_the_plugin_cannot_be_imported(tmp_path):
     write_scalars(write_typical_run(tmp_path / "logs"))
     (tmp_path / "site").mkdir()
-    (tmp_path / "site" / "sitecustomize.py").write_text("import sys; sys.modules['deepseed_callbacks.schema'] = None")
+    (tmp_path / "site" / "sitecustomize.py").write_text(
+        "import sys; sys.modules['deepseed_callbacks.core.schema'] = None"
+    )
     log = tmp_path / "output.txt"
     with tensorboard("--logdir", tmp_path / "logs", env={"PYTHONPATH": str(tmp_path / "site")}, log=log) as url:
         assert_scalars_load(url)

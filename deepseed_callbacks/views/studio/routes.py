@@ -11,9 +11,9 @@ from typing import Any
 from werkzeug.exceptions import BadRequest, MethodNotAllowed, NotFound, RequestEntityTooLarge, TooManyRequests
 from werkzeug.wrappers import Request
 
+from ...core.suggest import suggest
 from ...planner import EXAMPLES, PlanError, catalogue, normalise, plan
 from ...runs.parsing import MOST_DEPTH, too_deep
-from ...suggest import suggest
 from ..theme import THEMES
 from .editing import check_fields, edit
 from .offline import Config, config_of_run, offline

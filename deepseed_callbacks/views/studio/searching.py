@@ -7,9 +7,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from ...core.suggest import suggest
 from ...planner import PlanError, catalogue, normalise, search_plans
 from ...planner.section import to_whole
-from ...suggest import suggest
 from ..labels import format_bytes, format_count, format_ms
 from .breakdown import Result
 from .form import Field

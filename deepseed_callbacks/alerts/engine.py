@@ -1,0 +1,87 @@
+"""Runs the rules over a run's records, on rank 0's background thread."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..core.heartbeat import Pulse
+from ..core.progress import Progress
+from ..core.schema import Alert, Record
+from .capacity import MemoryPressure, OutOfMemory
+from .gating import ExpertCollapse, GateSaturation
+from .gradients import GradientExplosion, NoGradient, VanishingGradient
+from .leak import MemoryLeak
+from .loss import LossScaleCollapse, LossSpike, LossVariance
+from .non_finite import NonFinite
+from .rule import Context, Rule, Signals
+from .slow_layer import SlowLayer
+from .speed import DataBottleneck, GpuThrottled, Slowdown
+from .stall import Stall
+from .straggler import Straggler
+
+# Causes come before their symptoms, which is also the order of the console's findings.
+RULES: Sequence[type[Rule]] = (
+    NonFinite,
+    OutOfMemory,
+    LossScaleCollapse,
+    NoGradient,
+    GradientExplosion,
+    VanishingGradient,
+    ExpertCollapse,
+    GateSaturation,
+    MemoryLeak,
+    LossVariance,
+    LossSpike,
+    DataBottleneck,
+    SlowLayer,
+    Straggler,
+    GpuThrottled,
+    Stall,
+    MemoryPressure,
+    Slowdown,
+)
+_MOST_KEY_SETS = 64
+
+
+class Examiner:
+    def __init__(self, meta: Mapping[str, Any], pulse: Pulse, progress: Progress) -> None:
+        self._run = Context(meta, pulse, progress)
+        self._rules = [rule(self._run) for rule in RULES] if meta.get("first_step") is not None else []
+        self._stall = next((rule for rule in self._rules if isinstance(rule, Stall)), None)
+        self._running: Rule | None = None
+        self._by_keys: dict[tuple[str, ...], list[Rule]] = {}
+
+    def examine(self, record: Record, signals: Mapping[int, Mapping[str, Any]]) -> list[Alert]:
+        """The alerts that a record gives rise to. ``signals`` is each rank's `Reading.signals`."""
+        if self._running is not None:  # it raised, which the pipeline has reported; the others go on without it
+            self._rules.remove(self._running)
+            self._by_keys.clear()
+        self._run.contention.note(signals)
+        self._apply(record, signals)
+        return self._take()
+
+    def _apply(self, record: Record, signals: Signals) -> None:
+        scalars, deep = record.scalars, bool(record.layers or record.bins)
+        finite = math.isfinite(scalars.get("train/loss", 0.0)) and not scalars.get("train/skipped")
+        for rule in self._rules if deep or signals or record.ranks else self._readers(tuple(scalars)):
+            if (deep or not rule.deep_only) and (finite or not rule.finite_only):
+                self._running = rule
+                rule.examine(record, signals)
+        self._running = None
+
+    def _readers(self, keys: tuple[str, ...]) -> list[Rule]:
+        if keys not in self._by_keys:
+            if len(self._by_keys) >= _MOST_KEY_SETS:
+                self._by_keys.clear()
+            self._by_keys[keys] = [rule for rule in self._rules if rule.reads is None or set(rule.reads) & set(keys)]
+        return self._by_keys[keys]
+
+    def _take(self) -> list[Alert]:
+        found, self._run.found = self._run.found, []
+        return found
+
+    def tick(self) -> list[Record]:
+        """Called about once a second, whether or not steps end. Gives records to publish."""
+        return [] if self._stall is None else self._stall.tick(self._take)

@@ -1,0 +1,188 @@
+"""The keyword options that every entry point takes, checked at construction."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Literal
+from urllib.parse import urlsplit
+
+from .schema import Alert
+from .sink import Sink
+from .sink_choices import check_sink
+from .suggest import suggest
+
+_PREFIX = "DEEPSEED_"
+_RESPONSES = ("warn", "stop")
+_TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+
+
+@dataclass(frozen=True)
+class Options:
+    """Checked options. `docs/usage.md` is their manual."""
+
+    log_dir: Path | None = None  # the run directory; None is a new folder beside the host's runs
+    sinks: Literal["auto"] | tuple[str | Sink, ...] = "auto"  # where records go besides the run log
+    every: Literal["auto"] | int = "auto"  # steps from one deep step to the next
+    overhead_budget: float = 0.01  # the share of training time that every="auto" aims to stay within
+    layers: tuple[str, ...] | None = None  # glob patterns over module names; None finds the layers
+    gates: tuple[str, ...] | None = None  # the same for gates
+    token_budget: int | None = None  # tokens that progress counts toward
+    total_steps: int | None = None  # steps that progress counts toward
+    start_step: int | None = None  # steps already done
+    on_alert: str | Callable[[Alert], object] = "warn"  # "warn", "stop", or a function to call
+    strict: bool = False  # raise our own faults
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any], environ: Mapping[str, str] = os.environ) -> Options:
+        """Options from keyword arguments, and from ``DEEPSEED_<NAME>`` for those not given."""
+        for name in given:
+            if name not in _PARSERS:
+                raise TypeError(f"DeepSeed has no option {name!r}. {suggest(name, _PARSERS)}")
+        values = {}
+        for name, parse in _PARSERS.items():
+            source, value = name, given.get(name)
+            if value is None:
+                source = _PREFIX + name.upper()
+                value = environ.get(source, "").strip() or None
+            if value is not None:
+                try:
+                    values[name] = parse(value)
+                except (TypeError, ValueError) as error:
+                    raise type(error)(f"DeepSeed's {source}={_shown(value)!r}: {error}") from None
+        return cls(**values)
+
+    def describe(self) -> dict[str, Any]:
+        """The options as plain data, for the run log."""
+        return {field.name: _plain(getattr(self, field.name)) for field in fields(self)}
+
+
+def disabled(environ: Mapping[str, str] = os.environ) -> bool:
+    """Whether ``DEEPSEED_DISABLE`` turns everything off."""
+    return environ.get(_PREFIX + "DISABLE", "").strip().lower() not in ("", *_FALSE)
+
+
+def misspelt_variables(environ: Mapping[str, str] = os.environ) -> list[str]:
+    """A sentence for each ``DEEPSEED_*`` variable that is no option. These only warn: others may own the name."""
+    known = [_PREFIX + name.upper() for name in (*_PARSERS, "disable", "serve_token")]
+    strays = (name for name in environ if name.startswith(_PREFIX) and name not in known)
+    return [f"the variable {name} is not an option and is ignored. {suggest(name, known)}" for name in strays]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, str) and "://" in value:  # a URL may carry a token
+        parts = urlsplit(value)
+        return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
+    if isinstance(value, Path):
+        return str(value)
+    return value if isinstance(value, str | int | float | None) else type(value).__name__
+
+
+def _shown(value: Any) -> Any:
+    return _plain(tuple(_items(value))) if "://" in repr(value) else value
+
+
+def _number(value: Any, expected: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+        raise TypeError(f"expected {expected}.")
+    try:
+        return float(value)
+    except ValueError:
+        raise ValueError(f"expected {expected}.") from None
+
+
+def _whole(least: int, alternative: str = "") -> Callable[[Any], int]:
+    expected = f"{alternative}a whole number of at least {least}"
+
+    def parse(value: Any) -> int:
+        number = _number(value, expected)
+        if not math.isfinite(number) or number != int(number) or number < least:
+            raise ValueError(f"expected {expected}.")
+        return int(number)
+
+    return parse
+
+
+def _is_auto(value: Any) -> bool:
+    return isinstance(value, str) and value.strip().lower() == "auto"
+
+
+def _every(value: Any) -> str | int:
+    return "auto" if _is_auto(value) else _whole(1, "'auto' or ")(value)
+
+
+def _share(value: Any) -> float:
+    expected = "a share above 0 and at most 1, such as 0.01 for 1%"
+    number = _number(value, expected)
+    if not 0 < number <= 1:
+        raise ValueError(f"expected {expected}.")
+    return number
+
+
+def _flag(value: Any) -> bool:
+    text = str(value).lower()
+    if text not in _TRUE + _FALSE:
+        raise ValueError("expected True or False.")
+    return text in _TRUE
+
+
+def _on_alert(value: Any) -> Any:
+    if callable(value):
+        return value
+    if str(value).lower() not in _RESPONSES:
+        raise ValueError(f"expected 'warn', 'stop' or a function. {suggest(str(value), _RESPONSES)}")
+    return str(value).lower()
+
+
+def _path(value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike) or not str(value):
+        raise TypeError("expected the path of a directory.")
+    if "://" in str(value):
+        raise ValueError("the run log needs a local directory, not a URL.")
+    return Path(os.path.abspath(os.path.expanduser(value)))
+
+
+def _items(value: Any) -> list[Any]:
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return list(value) if isinstance(value, list | tuple | set) else [value]
+
+
+def _patterns(value: Any) -> tuple[str, ...]:
+    items = _items(value)
+    if not all(isinstance(item, str) for item in items):
+        raise TypeError("expected glob patterns over module names, such as ['model.layers.*'].")
+    return tuple(items)
+
+
+def _sinks(value: Any) -> str | tuple[str | Sink, ...]:
+    if _is_auto(value):
+        return "auto"
+    if isinstance(value, str) and value.lower() in ("none", "[]"):
+        return ()
+    sinks: list[str | Sink] = []
+    for sink in map(check_sink, _items(value)):
+        if not any(sink is other or (isinstance(sink, str) and sink == other) for other in sinks):
+            sinks.append(sink)
+    return tuple(sinks)
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "log_dir": _path,
+    "sinks": _sinks,
+    "every": _every,
+    "overhead_budget": _share,
+    "layers": _patterns,
+    "gates": _patterns,
+    "token_budget": _whole(1),
+    "total_steps": _whole(1),
+    "start_step": _whole(0),
+    "on_alert": _on_alert,
+    "strict": _flag,
+}

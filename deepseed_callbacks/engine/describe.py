@@ -1,0 +1,86 @@
+"""What a run says about itself at its start."""
+
+from __future__ import annotations
+
+import os
+import platform
+import secrets
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .. import __version__
+from ..core.metadata import Facts
+from ..core.options import Options
+from ..sharding.layout import Layout
+from ..torch_utils.devices import Device
+from ..torch_utils.wrappers import bare, configured, is_a
+
+_LIBRARIES = ("torch", "transformers", "accelerate", "peft", "trl", "lightning", "pytorch_lightning", "deepspeed")
+
+
+@dataclass(frozen=True)
+class Host:
+    """What the framework knows. The user's options come before it."""
+
+    framework: str
+    runs_dir: Path = Path("runs")  # where the user's `tensorboard --logdir` looks
+    start_step: int = 0
+    total_steps: int | None = None
+    trackers: Sequence[Any] = ()  # the Trainer's callbacks, Lightning's loggers or Accelerate's trackers
+    saved: dict[str, Any] | None = None  # our state, from the checkpoint that is being resumed
+    batch_replicas: int | None = None  # how many ranks are given the same batch
+
+
+def _run_directory(options: Options, host: Host) -> Path:
+    if options.log_dir is not None:
+        return options.log_dir
+    earlier = Path(host.saved["log_dir"]) if host.saved and host.saved.get("log_dir") else None
+    runs_dir = Path(os.path.abspath(host.runs_dir))
+    if earlier is not None:
+        # A checkpoint may have been copied to another machine, with or without the run beside it.
+        return earlier if earlier.is_dir() else runs_dir / earlier.name
+    # The random end keeps apart the jobs of a sweep that start within one second.
+    return runs_dir / f"deepseed-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+def _class_name(model: Any) -> str:
+    """FSDP2 gives a model a subclass of its own making, with the user's class as the last base."""
+    kind = type(model)
+    return (kind.__bases__[-1] if is_a(model, "FSDPModule") else kind).__name__
+
+
+def describe_model(layout: Layout) -> dict[str, Any]:
+    model, sizes = layout.model, layout.sizes()
+    facts: dict[str, Any] = {"class": _class_name(bare(model))}
+    if sizes:
+        facts["parameters"] = sum(size for size, _ in sizes)
+        facts["trainable_parameters"] = sum(size for size, trains in sizes if trains)
+    name = getattr(getattr(configured(model), "config", None), "name_or_path", None)
+    return facts | ({"name": str(name)} if name else {})
+
+
+def describe_hardware(device: Device, world_size: int) -> dict[str, Any]:
+    return {**device.describe(), "world_size": world_size}
+
+
+def describe(layout: Layout, device: Device, options: Options, host: Host) -> Facts:
+    versions = {name: str(getattr(sys.modules[name], "__version__", "")) for name in _LIBRARIES if name in sys.modules}
+    return Facts(
+        framework=host.framework,
+        state="running",
+        started=time.time(),
+        log_dir=str(_run_directory(options, host)),
+        first_step=(host.start_step if options.start_step is None else options.start_step) + 1,
+        total_steps=options.total_steps or host.total_steps,
+        token_budget=options.token_budget,
+        model=describe_model(layout),
+        layers=layout.layers.names,
+        hardware=describe_hardware(device, layout.world_size),
+        versions={"deepseed": __version__, "python": platform.python_version(), **versions},
+        options=options.describe(),
+        **({"sharding": sharding} if (sharding := layout.describe()) else {}),
+    )

@@ -1,0 +1,149 @@
+"""A run's settings in the planner's terms, for ``run.meta["setup"]``."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..planner.errors import PlanError
+from ..planner.huggingface import model_fields
+from ..planner.models import TARGETS, target_name
+from ..probes.base import Site
+from ..probes.mfu import PRECISIONS
+from ..sharding.layout import Layout
+from ..torch_utils.wrappers import configured, descendants, is_a
+
+_OPTIMIZERS = {r"Adam.*8bit": "adam8bit", r"Adam(?!ax)": "adam", r"Muon": "muon", r"^SGD$": "sgd"}
+
+
+class Settings:
+    """Told of each training forward. It keeps the largest micro-batch so far, since that sets the peak."""
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._fixed: dict[str, Any] | None = None
+        self._forwards = 0  # in the first step
+        self._shape, self.positions = (0, 0), 0
+
+    def forward(self, first_step: bool) -> None:
+        batch = self._site.batch
+        larger = batch is not None and batch.positions > self.positions
+        if larger and batch is not None and batch.shape:
+            self._shape, self.positions = (batch.shape[0], batch.shape[1]), batch.positions
+        self._forwards += first_step
+        if first_step or larger:
+            self._site.guard.attempt("recording the run's settings", self._record)
+
+    def _record(self) -> None:
+        layout, (rows, length) = self._site.layout, self._shape
+        if self._fixed is None:
+            self._fixed = {"unplannable": "its settings could not be read."}  # stays, if the reading fails
+            try:
+                self._fixed = _fixed_settings(self._site)
+            except PlanError as error:
+                self._fixed = {"unplannable": str(error).removeprefix("model.hf: ")}
+        if "unplannable" in self._fixed or not length:
+            reason = self._fixed.get("unplannable", "no token ids were seen among the model's inputs.")
+            self._site.facts.set("setup", {"unplannable": reason})
+            return
+        devices, micro = layout.world_size * layout.replicas, -(-rows // layout.replicas)
+        data = {"gbs": micro * devices * max(self._forwards, 1), "seqlen": length, "microbatch_sz": micro}
+        self._site.facts.set("setup", self._fixed | {"data": data, "hardware": {"num_devices": devices}})
+
+
+def _fixed_settings(site: Site) -> dict[str, Any]:
+    layout = site.layout
+    model: Any = configured(layout.model)
+    if not is_a(model, "PreTrainedModel"):
+        raise PlanError("the model is not a Hugging Face transformer, so its shape is not known.")
+    if layout.batch_replicas > 1:
+        raise PlanError("the layout of a model-parallel job is not recorded.")
+    if len({each.device for each in layout.parameters() if each.device.type not in ("cpu", "meta")}) > 1:
+        raise PlanError("the model is spread over the devices of one process.")
+    shape = model_fields(model.config.to_dict() | {"architectures": None}, "the model")
+    if model.get_output_embeddings() is None:
+        shape["head"] = "classifier"
+    shape["name"] = model.config.name_or_path or type(model).__name__
+    sharding = layout.describe() or {}
+    deepspeed = sharding.get("kind") == "ZeRO"
+    checkpointed = any(
+        getattr(module, "gradient_checkpointing", False) or is_a(module, "CheckpointWrapper")
+        for module in layout.model.modules()
+    )
+    offload = sharding.get("offload", ())
+    return {
+        "model": shape | _adapters(model),
+        "precision": _precision(site, deepspeed),
+        "performance": {
+            "activation_checkpointing_type": "full" if checkpointed else "none",
+            "attention": "eager" if model.config._attn_implementation == "eager" else "flash",
+            "compile": any(compiled for _, _, compiled in descendants(layout.model)),
+            "deepspeed": deepspeed,
+        },
+        "optimizer": _optimizer(layout) | {"offload": bool(offload), "offload_params": "parameters" in offload},
+        "parallelism": {"zero_level": sharding.get("stage", 0), "bucket_sz": layout.bucket_elements()},
+    }
+
+
+def _precision_name(dtype: torch.dtype) -> str:
+    if dtype not in PRECISIONS:
+        raise PlanError(f"the planner has no figures for {dtype}.")
+    return PRECISIONS[dtype]
+
+
+def _precision(site: Site, deepspeed: bool) -> dict[str, Any]:
+    layout = site.layout
+    sizes: Counter[torch.dtype] = Counter()
+    for parameter in layout.parameters():  # under ZeRO-3 these are empty
+        sizes[parameter.dtype] += getattr(parameter, "ds_numel", parameter.numel()) * parameter.is_floating_point()
+    stored = max(sizes, key=sizes.__getitem__)
+    computed, gradients = layout.mixed_precision()
+    return {
+        "compute": _precision_name(computed or site.autocast or stored),
+        "params": _precision_name(stored),
+        "grads": _precision_name(gradients or stored),
+        "master_weights": deepspeed and stored != torch.float32,
+        "autocast": computed is None and site.autocast is not None,
+    }
+
+
+def _optimizer(layout: Layout) -> dict[str, Any]:
+    optimizer = layout.optimizers[0]
+    optimizer = getattr(optimizer, "optimizer", optimizer)  # DeepSpeed's holds the user's
+    name, defaults = type(optimizer).__name__, getattr(optimizer, "defaults", {})
+    kind = next((kind for pattern, kind in _OPTIMIZERS.items() if re.search(pattern, name)), None)
+    if kind is None:
+        raise PlanError(f"the planner has no figures for the {name} optimizer.")
+    if kind == "adam" and getattr(getattr(optimizer, "args", None), "optim_bits", None) == 8:
+        kind = "adam8bit"  # how the Trainer asks bitsandbytes for it
+    if kind == "sgd" and not defaults.get("momentum"):
+        kind = "sgd_no_momentum"
+    # On a GPU, torch's optimizers update all tensors together, with a temporary copy, unless they are fused.
+    together = "foreach" in defaults and not defaults.get("fused") and defaults["foreach"] is not False
+    return {"optimizer_type": kind, "fused": not (together and (defaults["foreach"] or layout.device().type != "cpu"))}
+
+
+def _adapters(model: nn.Module) -> dict[str, Any]:
+    adapted: dict[str, Any] = {
+        name: module for name, module in model.named_modules() if is_a(module, "LoraLayer") and "pooler" not in name
+    }
+    layer = next((each for each in adapted.values() if len(each.lora_A)), None)
+    if layer is None:
+        return {}
+    if odd := next((name for name in adapted if target_name(name) not in TARGETS), None):
+        raise PlanError(f"it has an adapter on {odd}, and the planner covers only attention and dense MLPs.")
+    adapter = next(iter(layer.lora_A))
+    base = layer.get_base_layer()
+    return {
+        "lora": {
+            "rank": layer.r[adapter],
+            "targets": sorted({target_name(name) for name in adapted}),
+            "dropout": isinstance(layer.lora_dropout[adapter], nn.Dropout),
+            "dtype": _precision_name(layer.lora_A[adapter].weight.dtype),
+            "quantize": "nf4" if is_a(base, "Linear4bit") else "int8" if is_a(base, "Linear8bitLt") else "none",
+        }
+    }

@@ -1,0 +1,1 @@
+"""The background thread's work: merging the ranks' metrics, and making and publishing records."""

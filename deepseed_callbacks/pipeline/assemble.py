@@ -1,0 +1,52 @@
+"""From readings to records: the arithmetic that needs no device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ..core.progress import Progress
+from ..core.schema import Record
+from .ranks.merge import Merged
+
+_RATES = (("samples", "throughput/samples_per_s"), ("tokens", "throughput/tokens_per_s"), ("ideal_s", "throughput/mfu"))
+
+
+def assemble(merged: Merged, layer_names: Sequence[str], progress: Progress) -> Record:
+    reading = merged.reading
+    scalars, layers = dict(reading.scalars), reading.layers
+    if reading.trained and not reading.partial:
+        scalars.update(_rates(reading.sums, scalars.get("time/step_ms")))
+        tokens = reading.sums.get("new_tokens", reading.sums.get("tokens"))
+        scalars.update(progress.advance(reading.step, tokens, reading.clock))
+    if reading.ends_epoch:
+        scalars.update(progress.end_epoch())
+    if reading.squares.get("gradient"):
+        scalars["train/grad_norm"] = math.sqrt(sum(reading.squares["gradient"].values()))
+    if layers or reading.squares:
+        layers = {key: values for key, values in (layers | _norms(reading.squares, layer_names)).items() if values}
+    return Record(reading.step, reading.time, scalars, layers, reading.bins, merged.ranks)
+
+
+def _rates(sums: dict[str, float], step_ms: float | None) -> dict[str, float]:
+    scalars = {}
+    if sums.get("loss_weight"):
+        scalars["train/loss"] = sums["loss"] / sums["loss_weight"]
+    if "tokens" in sums and sums.get("positions", 0) >= max(sums["tokens"], 1):
+        scalars["throughput/padding_fraction"] = 1 - sums["tokens"] / sums["positions"]
+    if step_ms:
+        for amount, key in _RATES:
+            if amount in sums:
+                scalars[key] = sums[amount] * 1000 / step_ms
+    return scalars
+
+
+def _norms(squares: dict[str, dict[str, float]], layer_names: Sequence[str]) -> dict[str, dict[str, float]]:
+    if not squares:
+        return {}
+    gradient, weight, update = (
+        {name: math.sqrt(squares[kind][name]) for name in layer_names if name in squares.get(kind, ())}
+        for kind in ("gradient", "weight", "update")
+    )
+    ratio = {name: change / weight[name] for name, change in update.items() if weight.get(name)}
+    return {"grad_norm": gradient, "weight_norm": weight, "update_ratio": ratio}

@@ -1,0 +1,87 @@
+"""One step's readings from all ranks, as one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ...core.rank_metrics import Reading
+from . import wire
+from .wire import Rows, Wire
+
+_RANKS_AT_FULL_RATE = 64  # a larger job records its per-rank values on fewer steps
+
+
+@dataclass
+class Merged:
+    reading: Reading
+    ranks: dict[str, dict[int, float]] = field(default_factory=dict)
+    signals: dict[int, dict[str, Any]] = field(default_factory=dict)
+
+    @classmethod
+    def alone(cls, reading: Reading, rank: int = 0) -> Merged:
+        return cls(reading, signals={rank: reading.signals} if reading.signals else {})
+
+
+class Merger:
+    """A value that needs every rank is absent when one is missing."""
+
+    def __init__(self, world_size: int, batch_replicas: int, whole: bool, layout: Wire) -> None:
+        self._world_size, self._replicas, self._whole, self._wire = world_size, batch_replicas, whole, layout
+        self._tokens_so_far = 0.0
+
+    def merge(self, own: Reading, scalars: Rows, squares: Rows) -> Merged:
+        """``own`` is rank 0's reading, and is changed. The rows are those of every rank that has reported."""
+        merged = Merged.alone(own)
+        scalars = scalars[np.argsort(scalars[:, wire.RANK])]
+        complete = len(scalars) == self._world_size
+        if own.squares or own.step % -(-self._world_size // _RANKS_AT_FULL_RATE) == 0:
+            merged.ranks = _by_rank(scalars)
+        own.sums, own.partial = self._add_up(scalars) if complete else {}, not complete
+        comm = scalars[:, wire.PER_RANK_AT][:, wire.PER_RANK.index("time/comm_ms")].min()
+        own.scalars.pop("time/comm_ms", None)
+        if complete and not np.isnan(comm):
+            own.scalars["time/comm_ms"] = float(comm)  # the slowest rank waits for nobody
+        if not self._whole:
+            own.squares = self._add_squares(squares) if len(squares) == self._world_size else {}
+        return merged
+
+    def _add_up(self, scalars: Rows) -> dict[str, float]:
+        totals = dict(zip(wire.SUMS, scalars[:, wire.SUMS_AT].sum(axis=0).tolist(), strict=True))
+        sums = {name: total / self._replicas for name, total in totals.items() if total == total}
+        if "loss_weight" in sums:
+            sums["loss"] = totals["loss"] / self._replicas  # NaN included
+        if "ideal_s" in sums:
+            sums["ideal_s"] /= self._world_size
+        if "tokens_so_far" in sums:  # this also brings in the steps for which a rank was late
+            so_far = sums.pop("tokens_so_far")
+            sums["new_tokens"], self._tokens_so_far = so_far - self._tokens_so_far, so_far
+        return sums
+
+    def _add_squares(self, rows: Rows) -> dict[str, dict[str, float]]:
+        added = {}
+        by_kind = rows[:, 2:].reshape(len(rows), len(wire.KINDS), -1)
+        for index, kind in enumerate(wire.KINDS):
+            measured, sums = by_kind[:, index, 0], by_kind[:, index, 1:]
+            if measured.all():
+                held = sums != wire.NO_SQUARE
+                totals = zip(self._wire.owners, sums.sum(axis=0, where=held).tolist(), held.any(axis=0), strict=True)
+                if layers := {owner: total for owner, total, anywhere in totals if anywhere}:
+                    added[kind] = layers
+        return added
+
+
+def _by_rank(scalars: Rows) -> dict[str, dict[int, float]]:
+    ranks = scalars[:, wire.RANK].astype(int)
+    values = scalars[:, wire.PER_RANK_AT].T
+    known = ~np.isnan(values)
+    by_rank = {
+        wire.PER_RANK[index]: dict(zip(ranks[known[index]].tolist(), values[index, known[index]].tolist(), strict=True))
+        for index in np.flatnonzero(known.any(axis=1))
+    }
+    losses = zip(ranks.tolist(), scalars[:, wire.SUMS_AT][:, :2].tolist(), strict=True)
+    if loss := {rank: total / weight for rank, (total, weight) in losses if weight > 0}:
+        by_rank["train/loss"] = loss
+    return by_rank

@@ -1,0 +1,96 @@
+"""What ranks append to the store.
+
+Steps are grouped in blocks, and each block has three keys that all ranks append to: fixed-size rows of scalars,
+fixed-size rows of sums of squares, and JSON lines for whatever is rare. So rank 0 needs a few calls and a few array
+operations for a step, however many ranks there are.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...core.rank_metrics import OUTSIDE, Reading
+from ...core.schema import CATALOGUE, keys_of
+
+Rows = NDArray[np.float64]
+
+LOG_DIR, MERGED, ALERTS = "log_dir", "merged", "alerts"  # the keys that rank 0 writes
+
+CLOSED = "closed"  # counts the other ranks that have posted all they have
+PER_RANK = tuple(key for key in keys_of("scalar") if key.startswith(("time/", "memory/", "gpu/", "host/")))
+SUMS = ("loss", "loss_weight", "samples", "tokens", "positions", "ideal_s", "tokens_so_far")
+KINDS = ("gradient", "weight", "update")
+RANK, STEP = 0, 1  # the first two columns of every row
+SUMS_AT = slice(2, 2 + len(SUMS))
+PER_RANK_AT = slice(SUMS_AT.stop, SUMS_AT.stop + len(PER_RANK))
+NO_SQUARE = -1.0  # NaN can be a real sum of squares
+
+
+def is_users(key: str) -> bool:
+    """Whether a scalar was logged by the user, and so may differ from rank to rank in ways we cannot merge."""
+    return key not in CATALOGUE
+
+
+class Wire:
+    def __init__(self, world_size: int, layer_names: Sequence[str]) -> None:
+        self.steps_per_block = max(256 // world_size, 1)
+        self.owners = [*layer_names, OUTSIDE]
+        self.scalar_width = PER_RANK_AT.stop
+        self.squares_width = 2 + len(KINDS) * (1 + len(self.owners))
+        # Ranks that hold different layers, as pipeline stages do, never meet under one key.
+        self._signature = zlib.crc32(json.dumps(self.owners).encode())
+
+    def block(self, step: int) -> int:
+        return step // self.steps_per_block
+
+    def keys(self, block: int) -> tuple[str, str, str]:
+        """Of the notes, the squares and the scalars: the order to write them in, and the reverse of reading them."""
+        return f"{block}/notes", f"{block}/squares/{self._signature}", f"{block}/scalars"
+
+    def scalar_row(self, rank: int, reading: Reading) -> Rows:
+        sums = [reading.sums.get(name, math.nan) for name in SUMS]
+        return np.array([rank, reading.step, *sums, *(reading.scalars.get(key, math.nan) for key in PER_RANK)])
+
+    def squares_row(self, rank: int, reading: Reading) -> Rows:
+        """For each kind: whether it was measured, then each layer's sum."""
+        row: list[float] = [rank, reading.step]
+        for kind in KINDS:
+            sums = reading.squares.get(kind)
+            row += [sums is not None, *((sums or {}).get(owner, NO_SQUARE) for owner in self.owners)]
+        return np.array(row, dtype=np.float64)
+
+    @staticmethod
+    def note(rank: int, reading: Reading) -> dict[str, Any] | None:
+        parts = {
+            "scalars": {key: value for key, value in reading.scalars.items() if is_users(key)},
+            "signals": reading.signals,
+            "estimated": reading.estimated,
+        }
+        head = {"rank": rank, "step": reading.step, "trained": reading.trained}
+        return head | parts if any(parts.values()) else None
+
+
+def json_line(value: Any) -> bytes:
+    return json.dumps(value).encode() + b"\n"
+
+
+class Tail:
+    """Reads what has been appended to a key since the last time."""
+
+    def __init__(self, key: str) -> None:
+        self.key = key
+        self._offset = 0
+
+    def read(self, store: Any) -> bytes:
+        if not self._offset and not store.check([self.key]):
+            return b""
+        data: bytes = store.get(self.key)
+        start, self._offset = self._offset, len(data)
+        return data[start:]

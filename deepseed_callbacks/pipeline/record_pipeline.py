@@ -1,0 +1,169 @@
+"""Rank 0's background half: readings become records, which go to the run log and then to the sinks."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..alerts.engine import Examiner
+from ..core.guard import Guard
+from ..core.heartbeat import Pulse
+from ..core.metadata import Facts
+from ..core.progress import Progress
+from ..core.rank_metrics import Reading
+from ..core.schema import Alert, Record
+from ..runs.reader import RunReader
+from ..sinks.appendfile import DISK_TOPIC
+from ..sinks.group import SinkGroup
+from ..sinks.runlog import RunLog
+from .alert_handler import Responder
+from .assemble import assemble
+from .metrics_worker import Outlet
+from .ranks.gatherer import Gatherer
+from .ranks.merge import Merged
+
+_LAST_WRITE_S = 1.0  # of the closing wait, kept for the run log after the sinks have had theirs
+_LAST_RANKS_S = 3.0  # of the closing wait, for the other ranks' last steps
+
+
+class Pipeline(Outlet):
+    """Owns one segment of the run log, and the sinks."""
+
+    def __init__(
+        self,
+        facts: Facts,
+        sinks: SinkGroup,
+        guard: Guard,
+        pulse: Pulse,
+        responder: Responder,
+        tokens_before: float | None = None,
+        gatherer: Gatherer | None = None,
+    ) -> None:
+        super().__init__(facts, guard, responder)
+        self._pulse, self._gatherer = pulse, gatherer or Gatherer()
+        self._tokens_before = tokens_before
+        self._epochs_before: float | None = None
+        self._estimated: set[str] = set()
+        self._log = RunLog(self.log_dir, self._meta)
+        self._sinks = sinks
+        sinks.prepare(self._meta, guard, facts, self._catch_up)
+
+    def _catch_up(self, seconds: float) -> None:
+        """On the thread that ends a tracker's run. No event may follow to bring in a device's last steps."""
+        if threading.get_ident() == self._pulse.thread_id and (collect := self.collector()) is not None:
+            collect()
+        self.flush(seconds)
+
+    def _account(self, cpu_s: float) -> None:
+        super()._account(cpu_s)
+        self.background_s += self._sinks.cpu_s
+
+    def _settled(self) -> bool:
+        return not self.unfinished and not self._gatherer.waiting
+
+    def at_step_end(self, step: int) -> None:
+        self._sinks.at_step_end(step)
+
+    def _attempt(self, topic: str, work: Any, *args: Any) -> None:
+        self._guard.attempt(topic, work, *args, hold=True)
+
+    def begin(self) -> None:
+        self._attempt("reading the earlier run", self._recall)
+        self._progress = Progress(
+            self._tokens_before, self._epochs_before, self._meta.get("token_budget"), self._meta.get("total_steps")
+        )
+        self._examiner = Examiner(self._meta, self._pulse, self._progress)
+        self._attempt(DISK_TOPIC, self._log.flush)
+        self._attempt("making a record", self._gather, [], False)  # tells the other ranks that we are here
+        self._sinks.start()
+
+    def _recall(self) -> None:
+        """Take up the totals where a resumed run left them."""
+        done = (self._meta["first_step"] or 1) - 1
+        if done == 0:
+            self._tokens_before = self._epochs_before = 0
+        elif self.log_dir.is_dir():
+            reader = RunReader(self.log_dir)
+            reader.refresh()
+            steps, totals = reader.history.scalars["progress/tokens"].arrays()
+            self._tokens_before = next((float(total) for total in totals[steps == done]), self._tokens_before)
+            if done in reader.history.times.arrays()[0]:
+                steps, epochs = reader.history.scalars["train/epoch"].arrays()
+                self._epochs_before = float(epochs[steps <= done].max(initial=0))
+        if self._tokens_before is None:
+            self._facts.explain(["progress/tokens"], f"The run log does not say how many tokens {done} steps had used.")
+
+    def handle(self, items: list[Reading]) -> None:
+        self._published = self._urgent = False
+        self._attempt("making a record", self._gather, items, False)
+        if self._finishing:
+            if self._orphaned:
+                self._facts.set("state", "finished")
+            began = time.monotonic()
+            while self._expects_more(time.monotonic() - began):
+                time.sleep(0.02)
+                self._attempt("making a record", self._gather, [], False)
+            self._attempt("making a record", self._gather, [], True)
+        else:
+            self._attempt("the alert rules", self._tick)
+        self._attempt(DISK_TOPIC, self._store)
+        if self._published:
+            self._sinks.wake(self._urgent)
+
+    def _expects_more(self, waited_s: float) -> bool:
+        """A rank that is still open posts, within one period, what it logged after the last step."""
+        if self._gatherer.waiting:
+            return waited_s < _LAST_RANKS_S
+        return waited_s < 1.5 * self._period_s and self._gatherer.others_open
+
+    def _gather(self, readings: Sequence[Reading], give_up: bool) -> None:
+        for merged in self._gatherer.take(readings, give_up):
+            self._guard.attempt("making a record", self._emit, merged, hold=True)
+
+    def _tick(self) -> None:
+        for record in self._examiner.tick():
+            self._publish(record, 8)
+
+    def _emit(self, merged: Merged) -> None:
+        record = assemble(merged, self._meta["layers"], self._progress)
+        if "update_ratio" in record.layers:
+            self._estimated.update(merged.reading.estimated)
+            self._facts.set("estimated", {"update_ratio": [n for n in self._meta["layers"] if n in self._estimated]})
+        alerts: list[Alert] = []
+        self._guard.attempt("the alert rules", self._examine, record, merged, alerts, hold=True)
+        size = merged.reading.size() + sum(map(len, merged.ranks.values()))
+        self._publish(replace(record, alerts=tuple(alerts)) if alerts else record, size)
+
+    def _examine(self, record: Record, merged: Merged, alerts: list[Alert]) -> None:
+        alerts += self._examiner.examine(record, merged.signals)
+
+    def _publish(self, record: Record, size: int) -> None:
+        if not (record.scalars or record.layers or record.ranks or record.alerts):
+            return
+        self._published = True
+        self._urgent |= record.step == self._meta["first_step"]
+        self._keep(record)
+        self._sinks.send(record, size)
+
+    def _keep(self, record: Record) -> None:
+        if not self._log.write(record):
+            self._drop()
+        if record.alerts and self._responder.acts:
+            self._gatherer.share(record.alerts)
+        for alert in record.alerts:
+            self._urgent = True
+            self._offer_alert(alert, announce=not self._sinks.prints_alerts)
+
+    def _store(self) -> None:
+        if changes := self._facts.take_changes():
+            self._log.amend(changes)
+        self._log.flush()
+
+    def end(self) -> None:
+        self._gatherer.close()
+        self._sinks.close(self._deadline - _LAST_WRITE_S)
+        self._attempt(DISK_TOPIC, self._store)
+        self._attempt(DISK_TOPIC, self._log.close)

@@ -1,0 +1,155 @@
+"""Trainable parameters that get no gradient."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from itertools import compress
+from typing import Any
+
+from torch import Tensor
+
+from ..core.rank_metrics import Reading
+from ..instrument.graph import LayerCall
+from ..instrument.step import Step
+from ..sharding.layout import Layout
+from ..torch_utils.tensors import stamp
+from .base import Probe, Site
+from .gradients import Gradients
+from .squares import Squares
+
+_EXPERTS = re.compile(r".*?experts?(?![a-z])", re.IGNORECASE)
+_MOST_NAMES = 4  # for each layer, in a signal
+
+# Steps in a row before it counts. Layers are dropped at random, and zero-initialised branches take a while to open.
+_CUT_OFF, _ZERO_OR_LAPSED, _NEVER_CALLED, _NO_LONGER_CALLED = 5, 10, 20, 50
+
+
+@dataclass(slots=True)
+class _Suspect:
+    layer: str
+    since: int
+    patience: int
+    zero: bool
+    steps: int = 0
+
+
+@dataclass(slots=True)
+class _Look:
+    """One optimizer's parameters, as it was about to use their gradients."""
+
+    layers: dict[str, str]  # parameter → layer
+    squares: Squares
+
+
+class Starved(Probe):
+    """Looks at every parameter on deep steps, and then at the suspects on every step until they are cleared or named.
+
+    Deep steps alone would mislead, since they fall on powers of two and a model may use its heads in turn.
+    """
+
+    name = "missing gradient"
+    keys = ("no_gradient",)
+    deep_only = True  # until there is a suspect
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self._suspects: dict[str, _Suspect] = {}
+        self._fed: set[str] = set()  # have had a gradient
+        self._ran: set[str] = set()
+        self._reported = False
+
+    def layer_end(self, step: Step, call: LayerCall, output: Any) -> None:
+        self._ran.add(call.layer.name)
+
+    def gradients_ready(self, step: Step) -> None:
+        step.notes.setdefault(Starved, {})  # its looks, by optimizer
+
+    def update_begin(self, step: Step, optimizer: int) -> None:
+        if Starved not in step.notes:
+            return
+        layout = self.site.layout
+        gradients = layout.gradients(optimizer)
+        if not gradients and type(layout) is not Layout:
+            return  # an engine may keep them where they cannot be read
+        weights = layout.weights(optimizer)
+        layers = dict(compress(zip(weights.names, weights.layers, strict=True), map(Tensor.numel, weights.tensors)))
+        layers.pop("", None)  # those outside the model
+        if not step.deep:
+            layers = {name: layers[name] for name in self._suspects if name in layers}
+        then, squares = step.notes.get((Gradients, optimizer), (None, None))
+        if then is None or then != stamp(gradients.tensors):  # they have been clipped, or cleared, since backward
+            squares = Squares.of(gradients.where([name in layers for name in gradients.names]))
+        step.notes[Starved][optimizer] = _Look(layers, squares)
+
+    def step_end(self, step: Step) -> None:
+        looks, ran, self._ran = list(step.notes.get(Starved, {}).values()), self._ran, set()
+        for look in looks:
+            look.squares.keep(step)
+
+        def finish(reading: Reading) -> None:
+            if reading.scalars.get("train/skipped"):
+                return
+            layers: dict[str, str] = {}
+            squares: dict[str, float] = {}
+            for look in looks:
+                layers.update(look.layers)
+                look.squares.add_to(squares, by_name=True)
+            self._update(reading, layers, squares, ran if step.deep else None)
+
+        if looks:
+            self.later(step, finish)
+
+    def _update(
+        self, reading: Reading, layers: dict[str, str], squares: dict[str, float], ran: set[str] | None
+    ) -> None:
+        fed = {name for name, square in squares.items() if square != 0}
+        cleared = fed | _excused(layers.keys() - fed, fed, squares)
+        if ran is not None:
+            for name in self._suspects.keys() - layers.keys():  # frozen since
+                del self._suspects[name]
+            for name in layers.keys() - cleared - self._suspects.keys():
+                zero = name in squares
+                patience = self._patience(name, zero, called=layers[name] in ran)
+                self._suspects[name] = _Suspect(layers[name], reading.step, patience, zero)
+        self._fed |= fed
+        moving = reading.scalars.get("train/lr") != 0  # a zero-initialised branch opens only once weights move
+        ripe = False
+        for name, suspect in list(self._suspects.items()):
+            if name in cleared:
+                del self._suspects[name]
+            elif name in layers and (moving or not suspect.zero):
+                suspect.steps += 1
+                ripe |= suspect.steps == suspect.patience
+        self.follow_every_step(any(suspect.steps < suspect.patience for suspect in self._suspects.values()))
+        if ripe or (ran is not None and self._reported):
+            report = self._report()
+            reading.signals["no_gradient"], self._reported = report, bool(report)
+
+    def _patience(self, name: str, zero: bool, called: bool) -> int:
+        if zero or called:
+            return _ZERO_OR_LAPSED if zero or name in self._fed else _CUT_OFF
+        return _NO_LONGER_CALLED if name in self._fed else _NEVER_CALLED
+
+    def _report(self) -> dict[str, Any]:
+        confirmed = sorted((name, each) for name, each in self._suspects.items() if each.steps >= each.patience)
+        counts = Counter(suspect.layer for _, suspect in confirmed)
+        report: dict[str, Any] = {}
+        for name, suspect in confirmed:
+            entry = report.setdefault(
+                suspect.layer,
+                {"names": [], "count": counts[suspect.layer], "since": suspect.since, "zero": suspect.zero},
+            )
+            if len(entry["names"]) < _MOST_NAMES:
+                entry["names"].append(name)
+        return report
+
+
+def _excused(starved: set[str], fed: set[str], squares: dict[str, float]) -> set[str]:
+    """Idle experts beside busy ones, and biases whose gradient is zero by design: a key's, or one before a norm."""
+    if not starved:
+        return set()
+    busy = {match[0] for name in fed if (match := _EXPERTS.match(name))}
+    idle = {name for name in starved if (match := _EXPERTS.match(name)) and match[0] in busy}
+    return idle | {name for name in starved if name in squares and name.endswith("bias")}

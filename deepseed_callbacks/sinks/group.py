@@ -1,0 +1,90 @@
+"""All the sinks of one run, as the pipeline sees them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ..core.guard import Guard
+from ..core.metadata import Facts
+from ..core.schema import Record
+from ..core.sink import Sink
+from .choose import is_built_in, make_sinks
+from .relay import Relay
+from .tracker import Tracker
+from .worker import SinkWorker
+
+
+class SinkGroup:
+    """Passes a run's records to each of its sinks. Every sink has its own thread, so none can hold up another."""
+
+    def __init__(self, sinks: Sequence[Sink] = ()) -> None:
+        self._sinks = sinks
+        self._workers: list[SinkWorker] = []
+        self._relays: list[Relay] = []
+
+    @classmethod
+    def create(cls, choices: str | Sequence[str | Sink], framework_loggers: Sequence[Any]) -> SinkGroup:
+        """The sinks that the ``sinks`` option asks for. Called on rank 0's training thread."""
+        return cls(make_sinks(choices, framework_loggers))
+
+    def reopenable(self) -> SinkGroup:
+        """A new group with the built-in sinks. They can be opened again after a run's end; the user's own cannot."""
+        return SinkGroup(tuple(filter(is_built_in, self._sinks)))
+
+    def prepare(self, meta: Mapping[str, Any], guard: Guard, facts: Facts, catch_up: Callable[[float], None]) -> None:
+        """Called on the training thread as the run starts.
+
+        ``catch_up(seconds)`` is a bound method that waits until the records of all ended steps have been sent here.
+        """
+        self._guard, self._facts = guard, facts
+        context = (meta, guard, facts)
+        self._workers = [
+            Relay(sink, *context, catch_up) if isinstance(sink, Tracker) else SinkWorker(sink, *context)
+            for sink in self._sinks
+        ]
+        self._relays = [worker for worker in self._workers if isinstance(worker, Relay)]
+
+    @property
+    def prints_alerts(self) -> bool:
+        """Whether one of the sinks shows alerts on the console, so that they need not be logged too."""
+        return any(worker.name == "ConsoleSink" for worker in self._workers)
+
+    @property
+    def cpu_s(self) -> float:
+        """The CPU time that the sinks' threads have used."""
+        return sum(worker.cpu_s for worker in self._workers)
+
+    def at_step_end(self, step: int) -> None:
+        """Called on the training thread after every step."""
+        for relay in self._relays:
+            relay.at_step_end(step)
+
+    # The remaining methods are called on the pipeline's thread.
+
+    def start(self) -> None:
+        for worker in self._workers:
+            self._guard.attempt("starting the sinks", worker.start, hold=True)
+
+    def send(self, record: Record, size: int) -> None:
+        """Queue a record that holds about ``size`` numbers."""
+        for worker in self._workers:
+            worker.send(record, size)
+
+    def wake(self, urgent: bool) -> None:
+        """Tell the sinks that records are waiting. Some wake only for ``urgent`` ones, and else on their own timer."""
+        for worker in self._workers:
+            if urgent or not worker.patient:
+                worker.wake()
+
+    def close(self, deadline: float) -> None:
+        """Wait for the sinks until ``deadline`` on `time.monotonic`, and report those that did not finish."""
+        for worker in self._workers:
+            worker.finish(deadline)
+        for worker in self._workers:
+            if not worker.join(deadline):
+                self._facts.count_dropped(worker.name, worker.unfinished)
+                self._guard.warn(
+                    f"the sink {worker.name} did not finish in time: {worker.unfinished} records are unsent. "
+                    "The run log has them all."
+                )

@@ -1,0 +1,1 @@
+"""Helpers for torch's devices, hooks, tensors and modules."""

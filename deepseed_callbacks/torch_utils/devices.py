@@ -1,0 +1,131 @@
+"""Clocks and copies that never make the training thread wait for a device."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..core.hardware import host_memory_bytes, host_name
+
+Clock = Callable[[], float]  # seconds, monotonic
+Mark = Any  # a point on one device's clock, meaningful only to that device
+
+
+class Device:
+    """The CPU, whose work is done when the call returns."""
+
+    times_phases = True
+    runs_ahead = False  # whether calls return before their work is done
+
+    def __init__(self, where: torch.device, clock: Clock) -> None:
+        self.where = where
+        self.kind = where.type
+        self.mark: Callable[[], Mark] = clock
+
+    def reached(self, mark: Mark) -> bool:
+        """Whether the device has done all that was asked of it before ``mark``."""
+        return True
+
+    def elapsed_ms(self, start: Mark, end: Mark) -> float:
+        """The time between two marks, both reached."""
+        return float(end - start) * 1000
+
+    def fetch(self, packed: torch.Tensor) -> torch.Tensor:
+        """Start a copy to the host. The result may be read once a later mark is reached."""
+        return packed
+
+    def capturing(self) -> bool:
+        """Whether a device graph is being recorded, which any call of ours could spoil."""
+        return False
+
+    def allocator(self) -> tuple[int, int, int] | None:
+        """Bytes allocated, reserved, and allocated at the peak."""
+        return None
+
+    def describe(self) -> dict[str, Any]:
+        return {"device": str(self.where), "name": host_name(), "memory_bytes": host_memory_bytes()}
+
+
+class UntimedDevice(Device):
+    """An accelerator whose events we do not use, such as Apple's. Reading its values waits for it, once a step."""
+
+    times_phases = False
+
+    def fetch(self, packed: torch.Tensor) -> torch.Tensor:
+        return packed.cpu()
+
+    def describe(self) -> dict[str, Any]:
+        return {"device": str(self.where), "name": self.where.type}
+
+
+def _pinned(size: int, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(size, dtype=dtype, device="cpu", pin_memory=True)
+
+
+class CudaDevice(Device):
+    """A GPU, timed by events on its current stream and read through pinned buffers."""
+
+    runs_ahead = True
+
+    def __init__(
+        self, where: torch.device, clock: Clock, cuda: Any = torch.cuda, pinned: Callable[..., Any] = _pinned
+    ) -> None:
+        super().__init__(where, clock)
+        self._cuda = cuda
+        self._pinned = pinned
+        self.mark = self._record
+
+    def _record(self) -> Mark:
+        event = self._cuda.Event(enable_timing=True)
+        event.record(self._cuda.current_stream(self.where))
+        return event
+
+    def reached(self, mark: Mark) -> bool:
+        return bool(mark.query())
+
+    def elapsed_ms(self, start: Mark, end: Mark) -> float:
+        return float(start.elapsed_time(end))
+
+    def fetch(self, packed: torch.Tensor) -> torch.Tensor:
+        buffer: torch.Tensor = self._pinned(packed.numel(), packed.dtype)
+        buffer.copy_(packed, non_blocking=True)
+        return buffer
+
+    def capturing(self) -> bool:
+        return bool(self._cuda.is_current_stream_capturing())
+
+    def allocator(self) -> tuple[int, int, int] | None:
+        stats = self._cuda.memory_stats_as_nested_dict(self.where)
+        if "allocated_bytes" not in stats:
+            return None
+        allocated = stats["allocated_bytes"]["all"]
+        return allocated["current"], stats["reserved_bytes"]["all"]["current"], allocated["peak"]
+
+    def describe(self) -> dict[str, Any]:
+        properties = self._cuda.get_device_properties(self.where)
+        facts = {"device": str(self.where), "name": properties.name}
+        if properties.total_memory:
+            facts["memory_bytes"] = properties.total_memory
+        if getattr(properties, "uuid", None) is not None:
+            facts["uuid"] = str(properties.uuid)
+        return facts
+
+
+class Machine:
+    """The clock and the devices. Tests pass in one of their own."""
+
+    def __init__(self, clock: Clock = time.perf_counter) -> None:
+        self.clock = clock
+        self._devices: dict[torch.device, Device] = {}
+
+    def device(self, where: torch.device) -> Device:
+        if where not in self._devices:
+            self._devices[where] = self.open(where)
+        return self._devices[where]
+
+    def open(self, where: torch.device) -> Device:
+        kind = {"cpu": Device, "cuda": CudaDevice}.get(where.type, UntimedDevice)
+        return kind(where, self.clock)

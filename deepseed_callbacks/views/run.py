@@ -1,0 +1,94 @@
+"""A stored run as pandas tables."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from ..core.schema import Alert, keys_of
+from ..core.suggest import suggest
+from ..runs.history import Bins, Grid, History
+from ..runs.locate import open_run, run_name
+
+
+class Run:
+    """One training run. In its tables, a value that was not measured is NaN. Get one from `load_run`."""
+
+    def __init__(self, path: Path, history: History) -> None:
+        self.path = path
+        self._history = history
+
+    def __repr__(self) -> str:
+        steps, _ = self._history.times.arrays()
+        span = f"steps {steps[0]} to {steps[-1]}" if len(steps) else "no steps"
+        return f"<Run {self.path}: {span}>"
+
+    def _repr_html_(self) -> str:
+        from .notebook import inline_history
+
+        return inline_history(run_name(self.path), self._history)
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        """The model, hardware, versions and options, and under "unavailable" why a metric is missing."""
+        return self._history.meta
+
+    @property
+    def alerts(self) -> list[Alert]:
+        """The run's findings, in the order they were raised."""
+        return list(self._history.alerts)
+
+    @cached_property
+    def scalars(self) -> pd.DataFrame:
+        """One row per step and one column per key."""
+        steps, _ = self._history.times.arrays()
+        columns = {}
+        for key, series in self._history.scalars.items():
+            at, values = series.arrays()
+            columns[key] = pd.Series(values, index=at)
+        return pd.DataFrame(columns, index=pd.Index(steps, name="step"))
+
+    def layers(self, metric: str) -> pd.DataFrame:
+        """One row per deep step and one column per layer, in model order. Empty if it was never measured."""
+        _check(metric, [*keys_of("layer"), *self._history.layers], "per-layer metric")
+        return _table(self._history.layers.get(metric, Grid()), "layer")
+
+    def bins(self, metric: str) -> pd.DataFrame:
+        """One row per (step, layer) and one column per bin."""
+        _check(metric, [*keys_of("bins"), *self._history.bins], "binned metric")
+        by_step = self._history.bins.get(metric, Bins())
+        rows = {(step, layer): row for step in sorted(by_step) for layer, row in by_step[step].items()}
+        index = pd.MultiIndex.from_tuples(list(rows), names=["step", "layer"])
+        return pd.DataFrame([row.tolist() for row in rows.values()], index=index)
+
+    def ranks(self, key: str) -> pd.DataFrame:
+        """One row per step and one column per rank. A single process is rank 0."""
+        _check(key, [*keys_of("scalar"), *self._history.scalars, *self._history.ranks], "scalar")
+        if key not in self._history.ranks and key in self._history.scalars and self._is_single_process():
+            steps, values = self._history.scalars[key].arrays()
+            return pd.DataFrame(values, index=pd.Index(steps, name="step"), columns=pd.Index([0], name="rank"))
+        return _table(self._history.ranks.get(key, Grid()), "rank")
+
+    def _is_single_process(self) -> bool:
+        return bool(self.meta.get("hardware", {}).get("world_size", 1) == 1)
+
+
+def _check(key: str, known: Iterable[str], what: str) -> None:
+    if key not in known:
+        raise KeyError(f"{key!r} is not a {what}. {suggest(str(key), known)}")
+
+
+def _table(grid: Grid, label: str) -> pd.DataFrame:
+    steps, labels, matrix = grid.arrays()
+    return pd.DataFrame(matrix, index=pd.Index(steps, name="step"), columns=pd.Index(labels, name=label))
+
+
+def load_run(path: str | os.PathLike[str]) -> Run:
+    """Open a run directory, a folder that holds exactly one run at any depth, or an exported ``.json``."""
+    reader = open_run(path, eager=True)
+    return Run(reader.directory, reader.history)

@@ -1,0 +1,54 @@
+import pytest
+import torch
+
+from deepseed_callbacks.engine.overhead import Governor
+from tests.support import mlp, watched
+
+
+def _simulate(step_s, deep_cost_s, plain_cost_s, steps):
+    governor, deep_steps = Governor("auto", 0.01), []
+    for index in range(steps):
+        deep = governor.is_deep(index)
+        deep_steps += [index + 1] * deep
+        governor.observe(deep, deep_cost_s if deep else plain_cost_s, step_s, 0.0)
+    return governor, deep_steps
+
+
+def test_a_fixed_interval_starts_with_the_first_step_of_this_start():
+    run = watched(mlp(), [torch.ones(2, 8)] * 8, every=3, start_step=10)
+    assert run.layers("grad_norm").index.tolist() == [11, 14, 17]
+
+
+def test_long_steps_are_all_deep():
+    assert _simulate(10.0, 0.02, 0.0002, 20)[1] == list(range(1, 21))
+
+
+def test_short_steps_get_early_charts_and_then_hold_the_budget():
+    governor, deep_steps = _simulate(0.05, 0.02, 0.0002, 5000)
+    assert deep_steps[:6] == [1, 2, 3, 5, 9, 17]
+    assert deep_steps[-1] - deep_steps[-2] == 128
+    assert governor.overhead == pytest.approx((len(deep_steps) * 0.0198 + 5000 * 0.0002) / 250)
+    assert governor.overhead < 0.01
+
+
+def test_deep_steps_go_on_when_ordinary_steps_use_the_whole_budget():
+    assert _simulate(0.001, 0.002, 0.0002, 5000)[1][-2:] == [3073, 4097]
+
+
+def _deep_steps(step_s, steps):
+    governor, deep_steps = Governor("auto", 0.01), []
+    for index in range(steps):
+        deep = governor.is_deep(index)
+        deep_steps += [index + 1] * deep
+        governor.observe(deep, 0.02 if deep else 0.0002, step_s(index + 1), 0.0)
+    return deep_steps
+
+
+def test_steps_that_turn_slower_get_a_few_deep_steps_at_once():
+    deep_steps = _deep_steps(lambda step: 0.05 if step < 300 else 0.09, 320)
+    assert deep_steps[-5:] == [257, 306, 307, 308, 309]
+
+
+def test_such_looks_stay_a_small_part_of_the_cost_however_often_the_pace_changes():
+    steady = _deep_steps(lambda step: 0.05, 50_000)
+    assert len(steady) < len(_deep_steps(lambda step: 0.1 if step % 40 < 8 else 0.05, 50_000)) < 1.16 * len(steady)
