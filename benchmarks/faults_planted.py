@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from benchmarks.faults_job import DENSE, EXPERTS, Job
-from deepseed_callbacks import add_attention_gates, devices
+from deepseed_callbacks import add_attention_gates
+from deepseed_callbacks.torch_utils import devices
 
 Plant = Callable[[Job, int, int], str | None]  # (job, block, step) → the layer that should be named
 

@@ -17,7 +17,7 @@ from deepseed_callbacks import watch
 from deepseed_callbacks.frameworks.adapter import Adapter
 from deepseed_callbacks.probes.update_sampling import plans
 from deepseed_callbacks.torch_utils.devices import Machine
-from deepseed_callbacks.torch_utils.hooks import at_backward_end, exits
+from deepseed_callbacks.torch_utils.hooks import at_backward_end, output_nodes
 from deepseed_callbacks.torch_utils.layers import LayerMap
 from deepseed_callbacks.torch_utils.tensors import first_tensor
 
@@ -41,7 +41,7 @@ class DeepSeed(Bare):
         # Its clock leaves out the others' turns, which it would take for training time.
         machine = Machine(lambda: time.perf_counter() - self.paused_s)
         with mock.patch.object(Adapter, "make_machine", lambda _: machine):
-            self.governor = self.start(folder, stack, **options).cycle.site.governor
+            self.governor = self.start(folder, stack, **options).step_monitor.context.overhead
 
     def start(self, folder: str, stack: ExitStack, **options) -> Adapter:
         self.monitor = stack.enter_context(watch(self.job.model, self.job.optimizer, log_dir=folder, **options))
@@ -68,7 +68,7 @@ class EmptyHooks(Bare):
         def nothing(*_) -> None: ...
 
         def follow_backward(module, args, output) -> None:
-            exits(output)[0].register_prehook(lambda _: at_backward_end(nothing))
+            output_nodes(output)[0].register_prehook(lambda _: at_backward_end(nothing))
 
         self.job = job
         job.model.register_forward_pre_hook(nothing, with_kwargs=True)

@@ -22,14 +22,14 @@ from torch.distributed import TCPStore
 
 from deepseed_callbacks import load_run
 from deepseed_callbacks.core.guard import Guard
-from deepseed_callbacks.core.heartbeat import Pulse
-from deepseed_callbacks.core.metadata import Facts
-from deepseed_callbacks.core.rank_metrics import Reading
-from deepseed_callbacks.pipeline.alert_handler import Responder
+from deepseed_callbacks.core.heartbeat import Heartbeat
+from deepseed_callbacks.core.metadata import RunMetadata
+from deepseed_callbacks.core.rank_metrics import RankMetrics
+from deepseed_callbacks.pipeline.alert_handler import AlertHandler
 from deepseed_callbacks.pipeline.ranks.gatherer import StoreGatherer
 from deepseed_callbacks.pipeline.ranks.job import Job
 from deepseed_callbacks.pipeline.ranks.reporter import Reporter
-from deepseed_callbacks.pipeline.record_pipeline import Pipeline
+from deepseed_callbacks.pipeline.record_pipeline import RecordPipeline
 from deepseed_callbacks.probes.process import spacing_s
 from deepseed_callbacks.sinks.group import SinkGroup
 
@@ -38,7 +38,7 @@ LAYERS = [f"model.layers.{index}" for index in range(96)]
 PHASES_MS = {"data": 20, "forward": 300, "backward": 600, "optimizer": 60, "other": 20}
 
 
-def reading(step: int, size: int) -> Reading:
+def metrics(step: int, size: int) -> RankMetrics:
     scalars = {f"time/{phase}_ms": ms * random.uniform(0.99, 1.01) for phase, ms in PHASES_MS.items()}
     scalars["time/step_ms"] = sum(scalars.values())
     scalars |= dict.fromkeys(["memory/allocated_bytes", "memory/reserved_bytes", "host/ram_bytes"], 3e9)
@@ -47,21 +47,21 @@ def reading(step: int, size: int) -> Reading:
     squares = {kind: dict.fromkeys(LAYERS, 1.0) for kind in kinds}
     signals = {"heap_bytes": 2_000_000_000, "waited": [random.uniform(0, 0.01), 1.0]}
     signals = signals if step % math.ceil(spacing_s(size)) == 0 else {}  # as the process probe sends them
-    return Reading(step, time.time(), float(step), scalars=scalars, sums=sums, squares=squares, signals=signals)
+    return RankMetrics(step, time.time(), float(step), scalars=scalars, sums=sums, squares=squares, signals=signals)
 
 
-def facts(folder: str, size: int) -> Facts:
-    return Facts(log_dir=folder, first_step=1, layers=LAYERS, hardware={"world_size": size})
+def facts(folder: str, size: int) -> RunMetadata:
+    return RunMetadata(log_dir=folder, first_step=1, layers=LAYERS, hardware={"world_size": size})
 
 
 def other_ranks(listener: socket.socket, size: int, pipe) -> None:
     """Serves the store, and posts each step for every rank but 0 with the real reporter."""
     port = listener.getsockname()[1]
     store = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.fileno())
-    reporter = Reporter(Job(1, size, store, "run"), False, facts("", size), Guard(True), Responder("warn"))
+    reporter = Reporter(Job(1, size, store, "run"), False, facts("", size), Guard(True), AlertHandler("warn"))
     while step := pipe.recv():
         for reporter._rank in range(1, size):
-            reporter.handle([reading(step, size)])
+            reporter.handle([metrics(step, size)])
         pipe.send(None)
 
 
@@ -74,12 +74,14 @@ def measure(size: int) -> tuple[float, float]:
         store = TCPStore("127.0.0.1", listener.getsockname()[1], timeout=timedelta(seconds=120))
         known, guard, costs = facts(folder, size), Guard(strict=True), []
         gatherer = StoreGatherer(Job(0, size, store, "run"), known.snapshot(), 1, False, known, guard)
-        pipeline = Pipeline(known, SinkGroup(), guard, Pulse(lambda: 0.0), Responder("warn"), None, gatherer)
+        pipeline = RecordPipeline(
+            known, SinkGroup(), guard, Heartbeat(lambda: 0.0), AlertHandler("warn"), None, gatherer
+        )
         pipeline.begin()
         for step in range(1, STEPS + 1):
             pipe.send(step)
             pipe.recv()
-            own, started = reading(step, size), time.thread_time()
+            own, started = metrics(step, size), time.thread_time()
             pipeline.handle([own])
             costs.append((time.thread_time() - started) * 1000)
         pipeline.end()

@@ -65,10 +65,10 @@ def test_evaluation_and_forwards_that_end_no_step_hold_a_bounded_number_of_marks
     with torch.no_grad():
         for _ in range(200):
             model(torch.ones(1, 8))
-    assert len(monitor._loop.cycle.timeline._marks) == 2
+    assert len(monitor._loop.step_monitor.timeline._marks) == 2
     for _ in range(200):
         model(torch.ones(1, 8))
-    assert len(monitor._loop.cycle.timeline._marks) <= 50
+    assert len(monitor._loop.step_monitor.timeline._marks) <= 50
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

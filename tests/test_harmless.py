@@ -159,7 +159,7 @@ def _fail(*args):
 
 @pytest.mark.parametrize("probe", PROBES, ids=lambda probe: probe.name)
 def test_a_probe_that_raises_warns_once_and_the_rest_goes_on(probe, monkeypatch, warned):
-    monkeypatch.setattr(probe, "micro_end", _fail)
+    monkeypatch.setattr(probe, "micro_batch_end", _fail)
     model, expected = mlp(), mlp()
     run = watched(model, [ONES] * 3, strict=False)
     torch.manual_seed(0)
@@ -175,7 +175,7 @@ def test_a_probe_that_raises_warns_once_and_the_rest_goes_on(probe, monkeypatch,
 
 
 def test_strict_raises_a_probes_fault(monkeypatch):
-    monkeypatch.setattr(PROBES[0], "micro_end", _fail)
+    monkeypatch.setattr(PROBES[0], "micro_batch_end", _fail)
     with pytest.raises(RuntimeError, match="planted"):
         watched(mlp(), [ONES])
 

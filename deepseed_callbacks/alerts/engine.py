@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..core.heartbeat import Pulse
+from ..core.heartbeat import Heartbeat
 from ..core.progress import Progress
 from ..core.schema import Alert, Record
 from .capacity import MemoryPressure, OutOfMemory
@@ -45,16 +45,16 @@ RULES: Sequence[type[Rule]] = (
 _MOST_KEY_SETS = 64
 
 
-class Examiner:
-    def __init__(self, meta: Mapping[str, Any], pulse: Pulse, progress: Progress) -> None:
-        self._run = Context(meta, pulse, progress)
+class AlertEngine:
+    def __init__(self, meta: Mapping[str, Any], heartbeat: Heartbeat, progress: Progress) -> None:
+        self._run = Context(meta, heartbeat, progress)
         self._rules = [rule(self._run) for rule in RULES] if meta.get("first_step") is not None else []
         self._stall = next((rule for rule in self._rules if isinstance(rule, Stall)), None)
         self._running: Rule | None = None
         self._by_keys: dict[tuple[str, ...], list[Rule]] = {}
 
     def examine(self, record: Record, signals: Mapping[int, Mapping[str, Any]]) -> list[Alert]:
-        """The alerts that a record gives rise to. ``signals`` is each rank's `Reading.signals`."""
+        """The alerts that a record gives rise to. ``signals`` is each rank's `RankMetrics.signals`."""
         if self._running is not None:  # it raised, which the pipeline has reported; the others go on without it
             self._rules.remove(self._running)
             self._by_keys.clear()

@@ -6,12 +6,12 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from ..core.heartbeat import Pulse
+from ..core.heartbeat import Heartbeat
 from ..core.progress import Progress
 from ..core.schema import Alert, Record, Severity
 from .contention import Contention
 
-Signals = Mapping[int, Mapping[str, Any]]  # rank → `Reading.signals`
+Signals = Mapping[int, Mapping[str, Any]]  # rank → `RankMetrics.signals`
 
 
 @dataclass
@@ -19,7 +19,7 @@ class Context:
     """The run that is being examined."""
 
     meta: Mapping[str, Any]
-    pulse: Pulse
+    heartbeat: Heartbeat
     progress: Progress
     contention: Contention = field(default_factory=Contention)
     found: list[Alert] = field(default_factory=list)
@@ -37,7 +37,7 @@ class Context:
 
 
 class Rule:
-    """One kind of alert. Add it to `examiner.RULES` and to `docs/alerts.md`."""
+    """One kind of alert. Add it to `alert_engine.RULES` and to `docs/alerts.md`."""
 
     kind: ClassVar[str]
     deep_only: ClassVar[bool] = False

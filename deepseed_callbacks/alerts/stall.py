@@ -32,7 +32,7 @@ class Stall(Rule):
     def __init__(self, run: Context) -> None:
         super().__init__(run)
         self._steps_ms: deque[float] = deque(maxlen=100)
-        self._silence = (run.pulse.at, 0.0)  # since when, and for how long so far
+        self._silence = (run.heartbeat.at, 0.0)  # since when, and for how long so far
         self._longest_s = 0.0
         self._named: int | None = None  # the steps that were done when it stalled
         self._next_record = 0.0
@@ -44,8 +44,8 @@ class Stall(Rule):
                 self._steps_ms.append(step_ms)
 
     def tick(self, take_alerts: Callable[[], list[Alert]]) -> list[Record]:
-        pulse = self.run.pulse
-        at, done, now = pulse.at, pulse.done, pulse.clock()
+        heartbeat = self.run.heartbeat
+        at, done, now = heartbeat.at, heartbeat.done, heartbeat.clock()
         if done == self._named:
             self._silence = (at, 0.0)
         else:
@@ -62,22 +62,24 @@ class Stall(Rule):
 
     def _name(self, done: int, silent_s: float) -> bool:
         """Raise the alert, unless the silence has a good reason."""
-        pulse, total = self.run.pulse, self.run.meta.get("total_steps")
+        heartbeat, total = self.run.heartbeat, self.run.meta.get("total_steps")
         longest_step_s = max(self._steps_ms, default=0.0) / 1000
         if silent_s < max(self.OVER_STEP * longest_step_s, self.OVER_SILENCE * self._longest_s):
             return False
-        frame = sys._current_frames().get(pulse.thread_id)
+        frame = sys._current_frames().get(heartbeat.thread_id)
         if frame is None or (total and done >= total):  # training is over, and the monitor was left open
             return False
         stack = traceback.extract_stack(frame)
         at_prompt = any(_PROMPTS.search(each.filename) for each in stack)
         if at_prompt and not any(each.name in _RUNS_CELL for each in stack):
             return False
-        slow_work = not self._steps_ms or pulse.phase == "idle" or any(_SLOW_WORK.search(each.name) for each in stack)
+        slow_work = (
+            not self._steps_ms or heartbeat.phase == "idle" or any(_SLOW_WORK.search(each.name) for each in stack)
+        )
         if slow_work and silent_s < self.SLOW_WORK_S:
             return False
         usual = f", where no recent step took more than {duration(longest_step_s)}" if longest_step_s else ""
-        phase = "in evaluation or saving, " if pulse.phase == "idle" else f"in the {pulse.phase} phase, "
+        phase = "in evaluation or saving, " if heartbeat.phase == "idle" else f"in the {heartbeat.phase} phase, "
         last = stack[-1]
         self.alert(
             done + 1,

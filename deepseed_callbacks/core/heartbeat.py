@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 
 @dataclass(slots=True)
-class Pulse:
-    clock: Callable[[], float]  # the clock of `at` and of `Reading.clock`
+class Heartbeat:
+    clock: Callable[[], float]  # the clock of `at` and of `RankMetrics.clock`
     at: float = 0.0  # the latest event of any kind, evaluation batches included
     done: int = 0  # the last step that has ended
     phase: str = "data"  # one of the step's phases, or "idle" during evaluation and saving

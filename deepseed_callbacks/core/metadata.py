@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 
-class Facts:
+class RunMetadata:
     def __init__(self, **initial: Any) -> None:
         self._values: dict[str, Any] = {"unavailable": {}, "dropped": {}, **initial}
         self._changed: set[str] = set()
@@ -20,7 +20,7 @@ class Facts:
                 self._values[key] = value
                 self._changed.add(key)
 
-    def explain(self, keys: Iterable[str], reason: str | None) -> None:
+    def mark_unavailable(self, keys: Iterable[str], reason: str | None) -> None:
         """Say why metrics are missing. A reason of None takes that back."""
         with self._lock:
             unavailable = self._values["unavailable"]

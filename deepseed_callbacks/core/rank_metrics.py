@@ -9,7 +9,7 @@ OUTSIDE = ""  # stands for the parameters that are in no layer
 
 
 @dataclass(slots=True)
-class Reading:
+class RankMetrics:
     """One rank's plain numbers for one step, in forms that can be added up over ranks."""
 
     step: int

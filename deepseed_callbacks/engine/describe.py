@@ -13,17 +13,17 @@ from pathlib import Path
 from typing import Any
 
 from .. import __version__
-from ..core.metadata import Facts
+from ..core.metadata import RunMetadata
 from ..core.options import Options
 from ..sharding.layout import Layout
 from ..torch_utils.devices import Device
-from ..torch_utils.wrappers import bare, configured, is_a
+from ..torch_utils.wrappers import hugging_face_model, is_a, unwrap_model
 
 _LIBRARIES = ("torch", "transformers", "accelerate", "peft", "trl", "lightning", "pytorch_lightning", "deepspeed")
 
 
 @dataclass(frozen=True)
-class Host:
+class FrameworkInfo:
     """What the framework knows. The user's options come before it."""
 
     framework: str
@@ -35,11 +35,11 @@ class Host:
     batch_replicas: int | None = None  # how many ranks are given the same batch
 
 
-def _run_directory(options: Options, host: Host) -> Path:
+def _run_directory(options: Options, framework: FrameworkInfo) -> Path:
     if options.log_dir is not None:
         return options.log_dir
-    earlier = Path(host.saved["log_dir"]) if host.saved and host.saved.get("log_dir") else None
-    runs_dir = Path(os.path.abspath(host.runs_dir))
+    earlier = Path(framework.saved["log_dir"]) if framework.saved and framework.saved.get("log_dir") else None
+    runs_dir = Path(os.path.abspath(framework.runs_dir))
     if earlier is not None:
         # A checkpoint may have been copied to another machine, with or without the run beside it.
         return earlier if earlier.is_dir() else runs_dir / earlier.name
@@ -55,27 +55,27 @@ def _class_name(model: Any) -> str:
 
 def describe_model(layout: Layout) -> dict[str, Any]:
     model, sizes = layout.model, layout.sizes()
-    facts: dict[str, Any] = {"class": _class_name(bare(model))}
+    metadata: dict[str, Any] = {"class": _class_name(unwrap_model(model))}
     if sizes:
-        facts["parameters"] = sum(size for size, _ in sizes)
-        facts["trainable_parameters"] = sum(size for size, trains in sizes if trains)
-    name = getattr(getattr(configured(model), "config", None), "name_or_path", None)
-    return facts | ({"name": str(name)} if name else {})
+        metadata["parameters"] = sum(size for size, _ in sizes)
+        metadata["trainable_parameters"] = sum(size for size, trains in sizes if trains)
+    name = getattr(getattr(hugging_face_model(model), "config", None), "name_or_path", None)
+    return metadata | ({"name": str(name)} if name else {})
 
 
 def describe_hardware(device: Device, world_size: int) -> dict[str, Any]:
     return {**device.describe(), "world_size": world_size}
 
 
-def describe(layout: Layout, device: Device, options: Options, host: Host) -> Facts:
+def describe(layout: Layout, device: Device, options: Options, framework: FrameworkInfo) -> RunMetadata:
     versions = {name: str(getattr(sys.modules[name], "__version__", "")) for name in _LIBRARIES if name in sys.modules}
-    return Facts(
-        framework=host.framework,
+    return RunMetadata(
+        framework=framework.framework,
         state="running",
         started=time.time(),
-        log_dir=str(_run_directory(options, host)),
-        first_step=(host.start_step if options.start_step is None else options.start_step) + 1,
-        total_steps=options.total_steps or host.total_steps,
+        log_dir=str(_run_directory(options, framework)),
+        first_step=(framework.start_step if options.start_step is None else options.start_step) + 1,
+        total_steps=options.total_steps or framework.total_steps,
         token_budget=options.token_budget,
         model=describe_model(layout),
         layers=layout.layers.names,

@@ -27,7 +27,7 @@ def _interval(extra_s: float, left_s: float) -> int:
     return 1 if extra_s <= left_s else 1 << math.ceil(math.log2(extra_s / left_s))
 
 
-class Governor:
+class OverheadController:
     """Counts our cost against the training time, and spaces the costlier steps."""
 
     def __init__(self, every: Literal["auto"] | int, budget: float) -> None:

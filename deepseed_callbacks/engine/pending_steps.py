@@ -11,7 +11,7 @@ from ..instrument.step import Step
 _CAPACITY = 1024
 
 
-class Outbox:
+class PendingSteps:
     def __init__(self, deliver: Callable[[Step], None]) -> None:
         self._deliver = deliver
         self._steps: deque[Step] = deque()

@@ -12,10 +12,10 @@ from torch import nn
 from ..planner.errors import PlanError
 from ..planner.huggingface import model_fields
 from ..planner.models import TARGETS, target_name
-from ..probes.base import Site
+from ..probes.base import RunContext
 from ..probes.mfu import PRECISIONS
 from ..sharding.layout import Layout
-from ..torch_utils.wrappers import configured, descendants, is_a
+from ..torch_utils.wrappers import descendants, hugging_face_model, is_a
 
 _OPTIMIZERS = {r"Adam.*8bit": "adam8bit", r"Adam(?!ax)": "adam", r"Muon": "muon", r"^SGD$": "sgd"}
 
@@ -23,41 +23,41 @@ _OPTIMIZERS = {r"Adam.*8bit": "adam8bit", r"Adam(?!ax)": "adam", r"Muon": "muon"
 class Settings:
     """Told of each training forward. It keeps the largest micro-batch so far, since that sets the peak."""
 
-    def __init__(self, site: Site) -> None:
-        self._site = site
+    def __init__(self, context: RunContext) -> None:
+        self._context = context
         self._fixed: dict[str, Any] | None = None
         self._forwards = 0  # in the first step
         self._shape, self.positions = (0, 0), 0
 
     def forward(self, first_step: bool) -> None:
-        batch = self._site.batch
+        batch = self._context.batch
         larger = batch is not None and batch.positions > self.positions
         if larger and batch is not None and batch.shape:
             self._shape, self.positions = (batch.shape[0], batch.shape[1]), batch.positions
         self._forwards += first_step
         if first_step or larger:
-            self._site.guard.attempt("recording the run's settings", self._record)
+            self._context.guard.attempt("recording the run's settings", self._record)
 
     def _record(self) -> None:
-        layout, (rows, length) = self._site.layout, self._shape
+        layout, (rows, length) = self._context.layout, self._shape
         if self._fixed is None:
             self._fixed = {"unplannable": "its settings could not be read."}  # stays, if the reading fails
             try:
-                self._fixed = _fixed_settings(self._site)
+                self._fixed = _fixed_settings(self._context)
             except PlanError as error:
                 self._fixed = {"unplannable": str(error).removeprefix("model.hf: ")}
         if "unplannable" in self._fixed or not length:
             reason = self._fixed.get("unplannable", "no token ids were seen among the model's inputs.")
-            self._site.facts.set("setup", {"unplannable": reason})
+            self._context.metadata.set("setup", {"unplannable": reason})
             return
         devices, micro = layout.world_size * layout.replicas, -(-rows // layout.replicas)
         data = {"gbs": micro * devices * max(self._forwards, 1), "seqlen": length, "microbatch_sz": micro}
-        self._site.facts.set("setup", self._fixed | {"data": data, "hardware": {"num_devices": devices}})
+        self._context.metadata.set("setup", self._fixed | {"data": data, "hardware": {"num_devices": devices}})
 
 
-def _fixed_settings(site: Site) -> dict[str, Any]:
-    layout = site.layout
-    model: Any = configured(layout.model)
+def _fixed_settings(context: RunContext) -> dict[str, Any]:
+    layout = context.layout
+    model: Any = hugging_face_model(layout.model)
     if not is_a(model, "PreTrainedModel"):
         raise PlanError("the model is not a Hugging Face transformer, so its shape is not known.")
     if layout.batch_replicas > 1:
@@ -77,7 +77,7 @@ def _fixed_settings(site: Site) -> dict[str, Any]:
     offload = sharding.get("offload", ())
     return {
         "model": shape | _adapters(model),
-        "precision": _precision(site, deepspeed),
+        "precision": _precision(context, deepspeed),
         "performance": {
             "activation_checkpointing_type": "full" if checkpointed else "none",
             "attention": "eager" if model.config._attn_implementation == "eager" else "flash",
@@ -95,19 +95,19 @@ def _precision_name(dtype: torch.dtype) -> str:
     return PRECISIONS[dtype]
 
 
-def _precision(site: Site, deepspeed: bool) -> dict[str, Any]:
-    layout = site.layout
+def _precision(context: RunContext, deepspeed: bool) -> dict[str, Any]:
+    layout = context.layout
     sizes: Counter[torch.dtype] = Counter()
     for parameter in layout.parameters():  # under ZeRO-3 these are empty
         sizes[parameter.dtype] += getattr(parameter, "ds_numel", parameter.numel()) * parameter.is_floating_point()
     stored = max(sizes, key=sizes.__getitem__)
     computed, gradients = layout.mixed_precision()
     return {
-        "compute": _precision_name(computed or site.autocast or stored),
+        "compute": _precision_name(computed or context.autocast or stored),
         "params": _precision_name(stored),
         "grads": _precision_name(gradients or stored),
         "master_weights": deepspeed and stored != torch.float32,
-        "autocast": computed is None and site.autocast is not None,
+        "autocast": computed is None and context.autocast is not None,
     }
 
 

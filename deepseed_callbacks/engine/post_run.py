@@ -9,20 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from ..core.guard import Guard
-from ..core.heartbeat import Pulse
-from ..core.metadata import Facts
+from ..core.heartbeat import Heartbeat
+from ..core.metadata import RunMetadata
 from ..instrument.step import Step
-from ..pipeline.alert_handler import Responder
+from ..pipeline.alert_handler import AlertHandler
 from ..pipeline.metrics_worker import CLOSE_WAIT_S
-from ..pipeline.record_pipeline import Pipeline
+from ..pipeline.record_pipeline import RecordPipeline
 from ..sinks.group import SinkGroup
 from ..torch_utils.devices import Machine
-from .pending_steps import Outbox
-from .step_monitor import Cycle
+from .pending_steps import PendingSteps
+from .step_monitor import StepMonitor
 
 
 @dataclass(frozen=True)
-class Annex:
+class PostRunLogger:
     """Adds to a closed run, in a segment that replaces nothing. It holds no model."""
 
     log_dir: Path
@@ -32,11 +32,11 @@ class Annex:
     rank: int
 
     @classmethod
-    def of(cls, cycle: Cycle) -> Annex:
+    def of(cls, step_monitor: StepMonitor) -> PostRunLogger:
         # Built-in sinks can be opened again, with a first step of None. The user's own have been closed for good.
-        delivery = cycle.delivery
-        sinks = delivery.sinks.reopenable()
-        return cls(delivery.outlet.log_dir, cycle.done, sinks, cycle.guard, delivery.rank)
+        finalizer = step_monitor.finalizer
+        sinks = finalizer.sinks.reopenable()
+        return cls(finalizer.worker.log_dir, step_monitor.done, sinks, step_monitor.guard, finalizer.rank)
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         if self.rank == 0:
@@ -45,11 +45,13 @@ class Annex:
 
     def _log(self, metrics: Mapping[str, Any]) -> None:
         step = Step(self.step, False, Machine())
-        step.reading.trained = False
+        step.metrics.trained = False
         step.report_all(metrics, self.guard)
-        facts = Facts(log_dir=str(self.log_dir), first_step=None, layers=[])
-        pipeline = Pipeline(facts, self.sinks.reopenable(), self.guard, Pulse(time.perf_counter), Responder("warn"))
-        outbox = Outbox(lambda ready: pipeline.submit(ready.reading))
+        metadata = RunMetadata(log_dir=str(self.log_dir), first_step=None, layers=[])
+        pipeline = RecordPipeline(
+            metadata, self.sinks.reopenable(), self.guard, Heartbeat(time.perf_counter), AlertHandler("warn")
+        )
+        outbox = PendingSteps(lambda ready: pipeline.submit(ready.metrics))
         outbox.post(step)
         outbox.drain(time.monotonic() + CLOSE_WAIT_S)
         pipeline.start()

@@ -7,20 +7,20 @@ from typing import Any
 
 from ..core.guard import Guard
 from ..instrument.step import Step
-from ..probes.activation_memory import HeldForBackward
+from ..probes.activation_memory import ActivationMemory
 from ..probes.activations import Activations
-from ..probes.base import Probe, Site
+from ..probes.base import Probe, RunContext
 from ..probes.comm import Comm
 from ..probes.gates import Gates
 from ..probes.gradients import Gradients
-from ..probes.layer_groups import Siblings
+from ..probes.layer_groups import LayerGroups
 from ..probes.layer_time import LayerTime
-from ..probes.learning_rate import Schedule
+from ..probes.learning_rate import LearningRate
 from ..probes.loss import Loss
 from ..probes.memory import Allocator, Buckets, StateMemory
 from ..probes.mfu import Mfu
-from ..probes.missing_gradients import Starved
-from ..probes.non_finite import Finite
+from ..probes.missing_gradients import MissingGradients
+from ..probes.non_finite import NonFiniteTracker
 from ..probes.process import Process
 from ..probes.routers import Routers
 from ..probes.system import System
@@ -32,41 +32,41 @@ from ..probes.weights import Weights
 PROBES: Sequence[type[Probe]] = (
     LayerTime,
     Loss,
-    Schedule,
+    LearningRate,
     Throughput,
     Mfu,
     Gradients,
-    Finite,
-    Starved,
+    NonFiniteTracker,
+    MissingGradients,
     Allocator,
     StateMemory,
     Buckets,
     Comm,
     Weights,
     Activations,
-    HeldForBackward,
+    ActivationMemory,
     Gates,
     Routers,
-    Siblings,
+    LayerGroups,
     System,
     Process,
 )
 
 
-class Roster:
-    def __init__(self, site: Site, guard: Guard) -> None:
-        self._site, self._guard = site, guard
+class ProbeRunner:
+    def __init__(self, context: RunContext, guard: Guard) -> None:
+        self._context, self._guard = context, guard
         self._topics: dict[Probe, str] = {}  # of those that have not been retired, in order
-        self._listeners = site.listeners
+        self._listeners = context.listeners
 
-    def hire(self) -> None:
+    def create(self) -> None:
         for kind in PROBES:
             topic = f"the {kind.name} probe"
-            if fault := self._guard.attempt(topic, self._hire, kind, topic):
+            if fault := self._guard.attempt(topic, self._create, kind, topic):
                 self._explain(kind, fault)
 
-    def _hire(self, kind: type[Probe], topic: str) -> None:
-        self._topics[kind(self._site)] = topic
+    def _create(self, kind: type[Probe], topic: str) -> None:
+        self._topics[kind(self._context)] = topic
 
     def emit(self, event: str, step: Step, *args: Any) -> None:
         listeners = self._listeners.get((event, step.deep))
@@ -80,7 +80,7 @@ class Roster:
             try:
                 work(step, *args)
             except Exception as error:  # noqa: BLE001
-                self._retire(probe, error)
+                self._disable(probe, error)
 
     def call(self, probe: Probe, work: Callable[..., object], *args: Any) -> None:
         """Run a probe's code, unless it has been retired."""
@@ -88,9 +88,9 @@ class Roster:
             if probe in self._topics:
                 work(*args)
         except Exception as error:  # noqa: BLE001
-            self._retire(probe, error)
+            self._disable(probe, error)
 
-    def _retire(self, probe: Probe, error: Exception) -> None:
+    def _disable(self, probe: Probe, error: Exception) -> None:
         if topic := self._topics.get(probe):
             self._explain(type(probe), self._guard.caught(topic, error))
             del self._topics[probe]
@@ -98,12 +98,12 @@ class Roster:
             self._guard.attempt(topic, probe.close)
 
     def _explain(self, kind: type[Probe], fault: str) -> None:
-        self._site.facts.explain(kind.keys, f"The {kind.name} probe failed and was turned off: {fault}")
+        self._context.metadata.mark_unavailable(kind.keys, f"The {kind.name} probe failed and was turned off: {fault}")
 
-    def rest(self) -> None:
+    def remove_hooks(self) -> None:
         for probe in list(self._topics):
-            if type(probe).rest is not Probe.rest:
-                self.call(probe, probe.rest)
+            if type(probe).remove_hooks is not Probe.remove_hooks:
+                self.call(probe, probe.remove_hooks)
 
     def close(self) -> None:
         for probe in list(self._topics):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..engine.describe import Host
+from ..engine.describe import FrameworkInfo
 
 
 def batch_replicas(accelerator: Any) -> int | None:
@@ -20,7 +20,9 @@ def autocast_dtype(accelerator: Any) -> torch.dtype | None:
     return {"fp16": torch.float16, "bf16": torch.bfloat16}.get(accelerator.mixed_precision)
 
 
-def host(accelerator: Any, start_step: int) -> Host:
+def framework(accelerator: Any, start_step: int) -> FrameworkInfo:
     logs = str(accelerator.logging_dir or "")
     runs_dir = Path(logs if logs and "://" not in logs else "runs")
-    return Host("accelerate", runs_dir, start_step, None, accelerator.trackers, None, batch_replicas(accelerator))
+    return FrameworkInfo(
+        "accelerate", runs_dir, start_step, None, accelerator.trackers, None, batch_replicas(accelerator)
+    )

@@ -12,16 +12,16 @@ from ..core import shutdown
 from ..core.guard import Guard
 from ..core.options import Options, disabled
 from ..core.schema import TrainingStopped
-from ..engine.describe import Host
-from ..engine.post_run import Annex
-from ..engine.step_monitor import Cycle
+from ..engine.describe import FrameworkInfo
+from ..engine.post_run import PostRunLogger
+from ..engine.step_monitor import StepMonitor
 from ..instrument.timeline import IDLE
 from ..pipeline.ranks.job import Job
 from ..sharding.choose import choose_layout
 from ..torch_utils.devices import Machine
 from ..torch_utils.layers import LayerMap, has_forward
-from ..torch_utils.wrappers import bare, children
-from .deepspeed import EngineWatch
+from ..torch_utils.wrappers import children, unwrap_model
+from .deepspeed import DeepSpeedEvents
 
 
 def unwrap_optimizer(optimizer: Any) -> Any:
@@ -31,13 +31,13 @@ def unwrap_optimizer(optimizer: Any) -> Any:
     return optimizer
 
 
-def entrances(module: nn.Module) -> Iterator[nn.Module]:
+def root_modules(module: nn.Module) -> Iterator[nn.Module]:
     """The model, or for a container of models such as a GAN's, each of them."""
     if has_forward(module):
         yield module
     else:
         for _, child in children(module):
-            yield from entrances(child)
+            yield from root_modules(child)
 
 
 class Adapter:
@@ -47,14 +47,20 @@ class Adapter:
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.options = Options.parse(options)
-        self.cycle: Cycle | None = None
-        self._last: Annex | None = None
-        self._engine: EngineWatch | None = None
+        self.step_monitor: StepMonitor | None = None
+        self._last: PostRunLogger | None = None
+        self._engine: DeepSpeedEvents | None = None
 
     @property
     def log_dir(self) -> Path | None:
         """Other ranks learn rank 0's within a second or so."""
-        return self.cycle.delivery.outlet.log_dir if self.cycle else self._last.log_dir if self._last else None
+        return (
+            self.step_monitor.finalizer.worker.log_dir
+            if self.step_monitor
+            else self._last.log_dir
+            if self._last
+            else None
+        )
 
     @classmethod
     def idle_copy(cls, adapter: Adapter) -> Adapter:
@@ -79,35 +85,39 @@ class Adapter:
         if self._guard.attempt("starting", setup):
             self.close()
 
-    def open(self, model: nn.Module, optimizers: Sequence[Any], host: Host, scaler: Any = None) -> Cycle:
+    def open(
+        self, model: nn.Module, optimizers: Sequence[Any], framework: FrameworkInfo, scaler: Any = None
+    ) -> StepMonitor:
         # A notebook cell that is run again leaves its last monitor behind, holding the old optimizer's memory.
         for earlier in shutdown.open_monitors():
-            if bare(earlier.site.layout.model) is bare(model):
+            if unwrap_model(earlier.context.layout.model) is unwrap_model(model):
                 earlier.close()
         job, layers = Job.current(), LayerMap(model, self.options.layers)
         layout = choose_layout(model, list(map(unwrap_optimizer, optimizers)), layers, scaler, job.world_size)
         if layout.device().type == "xla":
             raise NotImplementedError("XLA devices are not supported, since each reading would cut the graph")
-        self.cycle = cycle = Cycle(layout, self.options, host, job, self._guard, self.make_machine())
-        cycle.after_close = self._let_go
-        return cycle
+        self.step_monitor = step_monitor = StepMonitor(
+            layout, self.options, framework, job, self._guard, self.make_machine()
+        )
+        step_monitor.after_close = self._let_go
+        return step_monitor
 
     def _let_go(self) -> None:
         """A closed monitor must not keep the model on the GPU."""
         self._engine = None
-        if self.cycle is not None:
-            self._last, self.cycle = Annex.of(self.cycle), None
+        if self.step_monitor is not None:
+            self._last, self.step_monitor = PostRunLogger.of(self.step_monitor), None
 
     def event(self, work: Callable[..., object], *args: Any) -> None:
         """Call ``work(cycle, *args)`` as an event of the open run."""
-        if self.cycle is not None:
-            self.cycle.enter(work, self.cycle, *args)
+        if self.step_monitor is not None:
+            self.step_monitor.enter(work, self.step_monitor, *args)
 
     def respond(self) -> None:
         """Act on alerts, at a step's end. This is outside the guard, since stopping must get through."""
-        if self.cycle is not None:
+        if self.step_monitor is not None:
             try:
-                self.cycle.delivery.responder.respond()
+                self.step_monitor.finalizer.alert_handler.respond()
             except TrainingStopped as stop:
                 self.close(stop)
                 raise
@@ -116,22 +126,22 @@ class Adapter:
         """Whether there is a run, open or closed, to take them."""
         if self._last is not None:
             self._last.log(metrics)
-        self.event(Cycle.log, metrics)
-        return self._last is not None or self.cycle is not None
+        self.event(StepMonitor.log, metrics)
+        return self._last is not None or self.step_monitor is not None
 
     def log_evaluation(self, read: Callable[[], Mapping[str, Any]]) -> None:
         """`log`, where finding the metrics may itself go wrong."""
-        if self.cycle is not None or self._last is not None:
+        if self.step_monitor is not None or self._last is not None:
             self._guard.attempt("reading the evaluation's metrics", lambda: self.log(read()))
 
     def while_idle(self, work: Any, *args: Any, **kwargs: Any) -> Any:
         """A wrapper for a framework's method that saves a checkpoint."""
-        resumes = self.cycle is not None and self.cycle.timeline.phase != IDLE
-        self.event(Cycle.pause)
+        resumes = self.step_monitor is not None and self.step_monitor.timeline.phase != IDLE
+        self.event(StepMonitor.pause)
         try:
             return work(*args, **kwargs)
         finally:
-            self.event(Cycle.idle, resumes)
+            self.event(StepMonitor.idle, resumes)
 
     def closing_on_error(self, work: Any, *args: Any, **kwargs: Any) -> Any:
         """A wrapper for a framework that tells its callbacks nothing when training dies."""
@@ -142,8 +152,8 @@ class Adapter:
             raise
 
     def flush(self) -> None:
-        self.event(Cycle.flush)
+        self.event(StepMonitor.flush)
 
     def close(self, error: BaseException | None = None) -> None:
-        if self.cycle is not None:
-            self.cycle.close(error)
+        if self.step_monitor is not None:
+            self.step_monitor.close(error)

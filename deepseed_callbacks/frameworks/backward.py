@@ -11,9 +11,9 @@ import torch
 from torch._dynamo.eval_frame import skip_code
 from torch.utils.hooks import RemovableHandle
 
-from ..engine.step_monitor import Cycle
-from ..torch_utils.hooks import at_backward_end, eagerly, exits
-from .deepspeed import EngineWatch
+from ..engine.step_monitor import StepMonitor
+from ..torch_utils.hooks import at_backward_end, call_uncompiled, output_nodes
+from .deepspeed import DeepSpeedEvents
 
 
 class _State:
@@ -21,7 +21,7 @@ class _State:
 
     __slots__ = ("_watch", "accumulated", "running")
 
-    def __init__(self, watch: BackwardWatch) -> None:
+    def __init__(self, watch: BackwardDetector) -> None:
         self._watch = weakref.ref(watch)
         self.running = self.accumulated = False
 
@@ -31,21 +31,21 @@ class _State:
         if not torch.compiler.is_compiling() and (watch := self._watch()) is not None:
             self.accumulated = True
             if not self.running:
-                eagerly(watch._at_parameter, parameter)
+                call_uncompiled(watch._at_parameter, parameter)
 
 
 skip_code(_State.on_parameter.__code__)
 
 
-class BackwardWatch:
-    def __init__(self, cycle: Cycle, engine: EngineWatch | None) -> None:
-        self._cycle, self._engine = cycle, engine
+class BackwardDetector:
+    def __init__(self, step_monitor: StepMonitor, engine: DeepSpeedEvents | None) -> None:
+        self._step_monitor, self._engine = step_monitor, engine
         self._state = _State(self)
         self._handles: list[RemovableHandle] = []
-        self._at_output = partial(cycle.enter, self._begin, True)
-        self._at_parameter = partial(cycle.enter, self._begin, False)
-        self._at_end = partial(cycle.enter, self._end)
-        cycle.on_close.append(self.release)
+        self._at_output = partial(step_monitor.enter, self._begin, True)
+        self._at_parameter = partial(step_monitor.enter, self._begin, False)
+        self._at_end = partial(step_monitor.enter, self._end)
+        step_monitor.on_close.append(self.release)
 
     @property
     def running(self) -> bool:
@@ -58,7 +58,7 @@ class BackwardWatch:
     def follow(self, output: Any) -> None:
         """Backward begins when it reaches a model's output."""
         self.running = False  # a backward that raised never said that it had ended
-        for node in exits(output):
+        for node in output_nodes(output):
             node.register_prehook(self._at_output)
 
     def hold(self, parameters: Iterable[torch.Tensor]) -> None:
@@ -78,14 +78,14 @@ class BackwardWatch:
             return
         self.running = True
         if at_start:
-            self._cycle.backward_begin()
+            self._step_monitor.backward_begin()
         at_backward_end(self._at_end)
 
     def _end(self) -> None:
         self.running = False
-        self._cycle.backward_end()
+        self._step_monitor.backward_end()
         # After `autograd.grad`, what the parameters hold is not this backward's gradient.
-        stale = bool(self._handles) and self._cycle.site.layout.whole and not self._state.accumulated
+        stale = bool(self._handles) and self._step_monitor.context.layout.whole and not self._state.accumulated
         self._state.accumulated = False
         if self._engine is None and not stale:
-            self._cycle.gradients_ready()
+            self._step_monitor.gradients_ready()

@@ -5,41 +5,43 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ..engine.step_monitor import Cycle
+from ..engine.step_monitor import StepMonitor
 from ..sharding.zero import ZeroLayout
-from ..torch_utils.hooks import Wraps
+from ..torch_utils.hooks import MethodPatcher
 from ..torch_utils.wrappers import is_a
 
 
-class EngineWatch:
+class DeepSpeedEvents:
     """The engine steps inside Accelerate's ``backward``, and clears its gradients, before any callback is called."""
 
-    def __init__(self, cycle: Cycle, engine: Any, on_update: Callable[[], object] = lambda: None) -> None:
+    def __init__(self, step_monitor: StepMonitor, engine: Any, on_update: Callable[[], object] = lambda: None) -> None:
         self.in_backward = False
-        self._cycle, self._engine, self._on_update = cycle, engine, on_update
-        wraps = Wraps()
-        cycle.on_close.append(wraps.undo)
-        wraps.wrap(engine, "backward", self._backward)
+        self._step_monitor, self._engine, self._on_update = step_monitor, engine, on_update
+        patcher = MethodPatcher()
+        step_monitor.on_close.append(patcher.undo)
+        patcher.wrap(engine, "backward", self._backward)
         if hasattr(engine, "_take_model_step"):
-            wraps.wrap(engine, "_take_model_step", self._update)
+            patcher.wrap(engine, "_take_model_step", self._update)
             return
-        wraps.wrap(engine, "step", self._step)
+        patcher.wrap(engine, "step", self._step)
         if not getattr(engine, "managed_gradient_accumulation", lambda: True)():
-            cycle.site.layout.limit = "This version of DeepSpeed reduces the gradients where they cannot be read."
+            step_monitor.context.layout.limit = (
+                "This version of DeepSpeed reduces the gradients where they cannot be read."
+            )
 
     @classmethod
-    def of(cls, cycle: Cycle, on_update: Callable[[], object] = lambda: None) -> EngineWatch | None:
-        model = cycle.site.layout.model
-        return cls(cycle, model, on_update) if is_a(model, "DeepSpeedEngine") else None
+    def of(cls, step_monitor: StepMonitor, on_update: Callable[[], object] = lambda: None) -> DeepSpeedEvents | None:
+        model = step_monitor.context.layout.model
+        return cls(step_monitor, model, on_update) if is_a(model, "DeepSpeedEngine") else None
 
     def _backward(self, backward: Any, *args: Any, **kwargs: Any) -> Any:
-        self._cycle.enter(self._cycle.backward_begin)
+        self._step_monitor.enter(self._step_monitor.backward_begin)
         self.in_backward = True
         try:
             result = backward(*args, **kwargs)
         finally:
             self.in_backward = False
-        self._cycle.enter(self._cycle.backward_end)
+        self._step_monitor.enter(self._step_monitor.backward_end)
         return result
 
     def _step(self, step: Any, *args: Any, **kwargs: Any) -> Any:
@@ -47,18 +49,18 @@ class EngineWatch:
         return self._update(step, *args, **kwargs) if updates else step(*args, **kwargs)
 
     def _update(self, update: Any, *args: Any, **kwargs: Any) -> Any:
-        self._cycle.enter(self._before_update)
+        self._step_monitor.enter(self._before_update)
         result = update(*args, **kwargs)
-        self._cycle.enter(self._after_update)
+        self._step_monitor.enter(self._after_update)
         return result
 
     def _before_update(self) -> None:
-        self._cycle.gradients_ready()
-        self._cycle.update_begin()
+        self._step_monitor.gradients_ready()
+        self._step_monitor.update_begin()
 
     def _after_update(self) -> None:
         self._on_update()
-        self._cycle.update_end()
-        layout = self._cycle.site.layout
+        self._step_monitor.update_end()
+        layout = self._step_monitor.context.layout
         if isinstance(layout, ZeroLayout) and (norm := layout.total_norm()) is not None:
-            self._cycle.step.report("train/grad_norm", norm)
+            self._step_monitor.step.report("train/grad_norm", norm)

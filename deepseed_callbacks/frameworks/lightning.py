@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..engine.describe import Host
-from ..engine.step_monitor import Cycle
+from ..engine.describe import FrameworkInfo
+from ..engine.step_monitor import StepMonitor
 from ..instrument.graph import in_backward
-from ..probes.base import Outcome
-from ..torch_utils.hooks import Around, Hook, Wraps
-from .adapter import Adapter, entrances, unwrap_optimizer
-from .deepspeed import EngineWatch
+from ..probes.base import MicroBatchResult
+from ..torch_utils.hooks import ForwardHooks, Hook, MethodPatcher
+from .adapter import Adapter, root_modules, unwrap_optimizer
+from .deepspeed import DeepSpeedEvents
 
 _PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
 _BASES = tuple(import_module(module).Callback for package, module in _PACKAGES.items() if find_spec(package))
@@ -51,7 +51,7 @@ class _LightningRun(Adapter):
     def _setup(self, trainer: Any, module: Any, saved: dict[str, Any] | None) -> None:
         strategy, precision = trainer.strategy, trainer.precision_plugin
         total = trainer.estimated_stepping_batches if module.automatic_optimization else math.inf
-        host = Host(
+        framework = FrameworkInfo(
             "lightning",
             _runs_dir(trainer),
             saved["done"] if saved else trainer.global_step,
@@ -59,47 +59,47 @@ class _LightningRun(Adapter):
             tuple(trainer.loggers),
             saved,
         )
-        cycle = self.open(strategy.model, trainer.optimizers, host, getattr(precision, "scaler", None))
-        cycle.site.autocast = _AUTOCAST.get(str(trainer.precision))
+        step_monitor = self.open(strategy.model, trainer.optimizers, framework, getattr(precision, "scaler", None))
+        step_monitor.context.autocast = _AUTOCAST.get(str(trainer.precision))
         self._in_step = self._in_update = self._updated = False
-        self._part_hooks: list[Around] = []
+        self._part_hooks: list[ForwardHooks] = []
         self._returned: Any = None
         self._backwarded: Any = None
-        self._engine = EngineWatch.of(cycle, partial(setattr, self, "_updated", True))
-        wraps = Wraps()
-        cycle.on_close += [wraps.undo, self._part_hooks.clear]
-        wraps.wrap(strategy, "training_step", partial(self._training_step, strategy))
-        wraps.wrap(strategy, "backward", self._backward)
-        wraps.wrap(trainer, "save_checkpoint", self.while_idle)
+        self._engine = DeepSpeedEvents.of(step_monitor, partial(setattr, self, "_updated", True))
+        patcher = MethodPatcher()
+        step_monitor.on_close += [patcher.undo, self._part_hooks.clear]
+        patcher.wrap(strategy, "training_step", partial(self._training_step, strategy))
+        patcher.wrap(strategy, "backward", self._backward)
+        patcher.wrap(trainer, "save_checkpoint", self.while_idle)
         if self._engine is None:
-            wraps.wrap(precision, "optimizer_step", self._optimizer_step)
-            wraps.wrap(precision, "_after_closure", self._after_closure)
+            patcher.wrap(precision, "optimizer_step", self._optimizer_step)
+            patcher.wrap(precision, "_after_closure", self._after_closure)
         if not module.automatic_optimization:
-            self._follow_manual_optimization(cycle, module)
+            self._follow_manual_optimization(step_monitor, module)
 
-    def _follow_manual_optimization(self, cycle: Cycle, module: Any) -> None:
+    def _follow_manual_optimization(self, step_monitor: StepMonitor, module: Any) -> None:
         """Forwards may follow a backward within one training step, and optimizers may be stepped unwrapped."""
-        for part in (part for child in module.children() for part in entrances(child)):
-            hooks = Around(part, partial(self.event, self._resume_forward), lambda output: None)
-            hooks.attach()
+        for part in (part for child in module.children() for part in root_modules(child)):
+            hooks = ForwardHooks(part, partial(self.event, self._resume_forward), lambda output: None)
+            hooks.attach_hooks()
             self._part_hooks.append(hooks)
-            cycle.on_close.append(hooks.detach)
-        for index, optimizer in enumerate(() if self._engine else cycle.site.layout.optimizers):
+            step_monitor.on_close.append(hooks.detach)
+        for index, optimizer in enumerate(() if self._engine else step_monitor.context.layout.optimizers):
             for register, event in (
-                (optimizer.register_step_pre_hook, Cycle.update_begin),
-                (optimizer.register_step_post_hook, Cycle.update_end),
+                (optimizer.register_step_pre_hook, StepMonitor.update_begin),
+                (optimizer.register_step_post_hook, StepMonitor.update_end),
             ):
-                hook = Hook(optimizer, partial(cycle.enter, self._raw_update, event, cycle, index))
-                cycle.on_close.append(register(hook).remove)
+                hook = Hook(optimizer, partial(step_monitor.enter, self._raw_update, event, step_monitor, index))
+                step_monitor.on_close.append(register(hook).remove)
 
-    def _resume_forward(self, cycle: Cycle, args: Any, kwargs: Any) -> None:
+    def _resume_forward(self, step_monitor: StepMonitor, args: Any, kwargs: Any) -> None:
         if self._in_step and not in_backward():
-            cycle.forward_resume()
+            step_monitor.forward_resume()
 
-    def _raw_update(self, event: Any, cycle: Cycle, index: int, args: Any, kwargs: Any) -> None:
+    def _raw_update(self, event: Any, step_monitor: StepMonitor, index: int, args: Any, kwargs: Any) -> None:
         if not self._in_update:
             self._updated = True
-            event(cycle, index)
+            event(step_monitor, index)
 
     def _training_step(self, strategy: Any, step: Any, *args: Any, **kwargs: Any) -> Any:
         self.event(self._begin_training_step, strategy, args[:1])
@@ -111,19 +111,19 @@ class _LightningRun(Adapter):
         self.event(self._end_training_step, output)
         return output
 
-    def _begin_training_step(self, cycle: Cycle, strategy: Any, batch: tuple[Any, ...]) -> None:
+    def _begin_training_step(self, step_monitor: StepMonitor, strategy: Any, batch: tuple[Any, ...]) -> None:
         if self._engine is None:  # a fine-tuning schedule may have replaced them
-            cycle.site.layout.optimizers = [unwrap_optimizer(each) for each in strategy.optimizers]
-        cycle.forward_begin(batch, {})
-        for hooks in self._part_hooks if cycle.step.deep else ():  # back in front of the layers' hooks
-            hooks.rest()
-            hooks.attach()
+            step_monitor.context.layout.optimizers = [unwrap_optimizer(each) for each in strategy.optimizers]
+        step_monitor.forward_begin(batch, {})
+        for hooks in self._part_hooks if step_monitor.step.deep else ():  # back in front of the layers' hooks
+            hooks.remove_hooks()
+            hooks.attach_hooks()
 
-    def _end_training_step(self, cycle: Cycle, output: Any) -> None:
+    def _end_training_step(self, step_monitor: StepMonitor, output: Any) -> None:
         loss = output.get("loss") if isinstance(output, Mapping) else output
-        if cycle.in_forward:
-            cycle.forward_end(loss)
-        self._returned = cycle.step.keep_number(loss) if isinstance(loss, torch.Tensor) else None
+        if step_monitor.in_forward:
+            step_monitor.forward_end(loss)
+        self._returned = step_monitor.step.read_later(loss) if isinstance(loss, torch.Tensor) else None
 
     def _backward(self, backward: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
         self.event(self._before_backward, loss)
@@ -131,19 +131,19 @@ class _LightningRun(Adapter):
         self.event(self._after_backward)
         return result
 
-    def _before_backward(self, cycle: Cycle, loss: Any) -> None:
+    def _before_backward(self, step_monitor: StepMonitor, loss: Any) -> None:
         if self._in_step:  # manual optimization
-            if cycle.in_forward:
-                cycle.forward_end(loss)
+            if step_monitor.in_forward:
+                step_monitor.forward_end(loss)
             value = loss.detach().float().mean()
             self._backwarded = value if self._backwarded is None else self._backwarded + value
-        cycle.backward_begin()
+        step_monitor.backward_begin()
 
-    def _after_backward(self, cycle: Cycle) -> None:
-        cycle.backward_end()
+    def _after_backward(self, step_monitor: StepMonitor) -> None:
+        step_monitor.backward_end()
         # In automatic optimization the last backward is the one inside the optimizer's step.
         if self._engine is None and (self._in_step or self._in_update):
-            cycle.gradients_ready()
+            step_monitor.gradients_ready()
 
     def _optimizer_step(self, step: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         self._in_update = True
@@ -152,26 +152,26 @@ class _LightningRun(Adapter):
         finally:
             self._in_update = False
         self._updated = True
-        self.event(self._update_event, Cycle.update_end, optimizer)
+        self.event(self._update_event, StepMonitor.update_end, optimizer)
         return result
 
     def _after_closure(self, clip: Any, model: Any, optimizer: Any) -> Any:
         result = clip(model, optimizer)
-        self.event(self._update_event, Cycle.update_begin, optimizer)
+        self.event(self._update_event, StepMonitor.update_begin, optimizer)
         return result
 
     @staticmethod
-    def _update_event(cycle: Cycle, event: Any, optimizer: Any) -> None:
-        for index, known in enumerate(cycle.site.layout.optimizers):
+    def _update_event(step_monitor: StepMonitor, event: Any, optimizer: Any) -> None:
+        for index, known in enumerate(step_monitor.context.layout.optimizers):
             if known is optimizer or known is getattr(optimizer, "optimizer", None):
-                event(cycle, index)
+                event(step_monitor, index)
 
-    def end_batch(self, cycle: Cycle) -> None:
+    def end_batch(self, step_monitor: StepMonitor) -> None:
         loss, updated = self._backwarded if self._returned is None else self._returned, self._updated
         self._returned, self._backwarded, self._updated = None, None, False
-        cycle.micro_end(Outcome(loss), last=updated)
+        step_monitor.micro_batch_end(MicroBatchResult(loss), last=updated)
         if updated:
-            cycle.step_end()
+            step_monitor.step_end()
 
 
 class DeepSeedLightningCallback(_Callback):
@@ -197,8 +197,12 @@ class DeepSeedLightningCallback(_Callback):
 
     def _remember(self, trainer: Any) -> None:
         # Lightning's own step counts each optimizer apart, so ours is kept beside it.
-        if (cycle := self._run.cycle) is not None:
-            self._state = {**cycle.delivery.state(), "done": cycle.done, "global_step": trainer.global_step}
+        if (step_monitor := self._run.step_monitor) is not None:
+            self._state = {
+                **step_monitor.finalizer.state(),
+                "done": step_monitor.done,
+                "global_step": trainer.global_step,
+            }
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         continues = trainer.global_step > 0 and self._state.get("global_step") == trainer.global_step
@@ -212,16 +216,16 @@ class DeepSeedLightningCallback(_Callback):
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if not (trainer.should_stop or trainer.global_step == trainer.max_steps) or trainer.is_last_batch:
-            self._run.event(Cycle.log, {"train/epoch": trainer.current_epoch + 1})
+            self._run.event(StepMonitor.log, {"train/epoch": trainer.current_epoch + 1})
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._run.event(Cycle.pause)
+        self._run.event(StepMonitor.pause)
 
     def on_validation_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
-        self._run.event(Cycle.idle, False)
+        self._run.event(StepMonitor.idle, False)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        self._run.event(Cycle.idle, True)
+        self._run.event(StepMonitor.idle, True)
         if trainer.is_global_zero and not trainer.sanity_checking:
             self._run.log_evaluation(lambda: _evaluation_metrics(trainer))
 

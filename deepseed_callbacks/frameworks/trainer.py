@@ -7,14 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..engine.describe import Host
-from ..engine.step_monitor import Cycle
+from ..engine.describe import FrameworkInfo
+from ..engine.step_monitor import StepMonitor
 from ..instrument.timeline import DATA, OTHER
-from ..probes.base import Outcome
-from ..torch_utils.hooks import Wraps
+from ..probes.base import MicroBatchResult
+from ..torch_utils.hooks import MethodPatcher
 from . import accelerate
 from .adapter import Adapter
-from .deepspeed import EngineWatch
+from .deepspeed import DeepSpeedEvents
 from .frames import caller
 
 try:
@@ -64,31 +64,33 @@ class _TrainerRun(Adapter):
         state, accelerator = trainer.state, trainer.accelerator
         saved = state.stateful_callbacks.get(_STATE_KEY)
         trackers, replicas = tuple(trainer.callback_handler.callbacks), accelerate.batch_replicas(accelerator)
-        host = Host("trainer", _runs_dir(trainer), state.global_step, state.max_steps, trackers, saved, replicas)
-        cycle = self.open(trainer.model_wrapped, [trainer.optimizer], host, accelerator.scaler)
-        cycle.site.autocast = accelerate.autocast_dtype(accelerator)
-        self._engine = EngineWatch.of(cycle)
+        framework = FrameworkInfo(
+            "trainer", _runs_dir(trainer), state.global_step, state.max_steps, trackers, saved, replicas
+        )
+        step_monitor = self.open(trainer.model_wrapped, [trainer.optimizer], framework, accelerator.scaler)
+        step_monitor.context.autocast = accelerate.autocast_dtype(accelerator)
+        self._engine = DeepSpeedEvents.of(step_monitor)
         self._in_step = self._gradients_read = False
-        wraps = Wraps()
-        cycle.on_close.append(wraps.undo)
+        patcher = MethodPatcher()
+        step_monitor.on_close.append(patcher.undo)
         for owner, method in _where_errors_pass(trainer):
             marks = getattr(getattr(owner, method), "__dict__", {})  # a scheduler warns if its own is gone from `step`
-            wraps.wrap(owner, method, self.closing_on_error)
+            patcher.wrap(owner, method, self.closing_on_error)
             vars(getattr(owner, method)).update(marks)
-        wraps.wrap(trainer, "get_batch_samples", self._fetch)
-        wraps.wrap(trainer, "training_step", partial(self._training_step, accelerator))
-        wraps.wrap(accelerator, "backward", partial(self._backward, accelerator))
+        patcher.wrap(trainer, "get_batch_samples", self._fetch)
+        patcher.wrap(trainer, "training_step", partial(self._training_step, accelerator))
+        patcher.wrap(accelerator, "backward", partial(self._backward, accelerator))
         if self._engine is None:
-            wraps.wrap(accelerator, "clip_grad_norm_", self._clip)
+            patcher.wrap(accelerator, "clip_grad_norm_", self._clip)
         self.save_state(state)
-        self.event(Cycle.begin_gap, OTHER)
+        self.event(StepMonitor.begin_gap, OTHER)
 
     def _fetch(self, fetch: Any, *args: Any, **kwargs: Any) -> Any:
-        self.event(Cycle.begin_gap, DATA)
+        self.event(StepMonitor.begin_gap, DATA)
         return fetch(*args, **kwargs)
 
     def _training_step(self, accelerator: Any, step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        self.event(Cycle.forward_begin, (inputs,), {})
+        self.event(StepMonitor.forward_begin, (inputs,), {})
         self._in_step, self._gradients_read = True, self._engine is not None
         try:
             loss = self.closing_on_error(step, model, inputs, *args, **kwargs)
@@ -97,21 +99,21 @@ class _TrainerRun(Adapter):
         self.event(self._end_micro_batch, loss, accelerator)
         return loss
 
-    def _end_micro_batch(self, cycle: Cycle, loss: Any, accelerator: Any) -> None:
+    def _end_micro_batch(self, step_monitor: StepMonitor, loss: Any, accelerator: Any) -> None:
         if accelerator.sync_gradients and not self._gradients_read:  # a subclass has run the backward its own way
-            cycle.gradients_ready()
-        cycle.micro_end(Outcome(loss, loss_is_share=True), last=False)
+            step_monitor.gradients_ready()
+        step_monitor.micro_batch_end(MicroBatchResult(loss, loss_is_share=True), last=False)
 
     def _backward(self, accelerator: Any, backward: Any, loss: Any, **kwargs: Any) -> Any:
         if not self._in_step:
             return backward(loss, **kwargs)
-        self.event(Cycle.forward_end, loss)
-        self.event(Cycle.backward_begin)
+        self.event(StepMonitor.forward_end, loss)
+        self.event(StepMonitor.backward_begin)
         result = backward(loss, **kwargs)
-        self.event(Cycle.backward_end)
+        self.event(StepMonitor.backward_end)
         if accelerator.sync_gradients and self._engine is None:
             self._gradients_read = True
-            self.event(Cycle.gradients_ready)
+            self.event(StepMonitor.gradients_ready)
         return result
 
     def _clip(self, clip: Any, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
@@ -121,18 +123,18 @@ class _TrainerRun(Adapter):
         return norm
 
     @staticmethod
-    def _report_norm(cycle: Cycle, norm: Any) -> None:
-        if "train/grad_norm" not in cycle.step.reported:  # a second call sees clipped gradients
-            cycle.step.report("train/grad_norm", norm)
+    def _report_norm(step_monitor: StepMonitor, norm: Any) -> None:
+        if "train/grad_norm" not in step_monitor.step.reported:  # a second call sees clipped gradients
+            step_monitor.step.report("train/grad_norm", norm)
 
     def update(self, event: Any) -> None:
         """Report the Trainer's optimizer step, which is an empty one when an engine has taken it already."""
-        if self.cycle is not None and self._engine is None:
+        if self.step_monitor is not None and self._engine is None:
             self.event(event)
 
     def save_state(self, state: Any) -> None:
-        if self.cycle is not None:
-            state.stateful_callbacks[_STATE_KEY] = self.cycle.delivery.state()
+        if self.step_monitor is not None:
+            state.stateful_callbacks[_STATE_KEY] = self.step_monitor.finalizer.state()
 
 
 class DeepSeedCallback(TrainerCallback):
@@ -164,28 +166,28 @@ class DeepSeedCallback(TrainerCallback):
             self._run.log(early[1])
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._run.event(Cycle.begin_gap, DATA)  # the loader's workers start now
+        self._run.event(StepMonitor.begin_gap, DATA)  # the loader's workers start now
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._run.update(Cycle.update_begin)
+        self._run.update(StepMonitor.update_begin)
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._run.update(Cycle.update_end)
+        self._run.update(StepMonitor.update_end)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._run.event(Cycle.step_end)
+        self._run.event(StepMonitor.step_end)
         self._run.save_state(state)
         self._run.respond()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if state.epoch is not None and state.is_world_process_zero:
-            self._run.event(Cycle.log, {"train/epoch": state.epoch})
+            self._run.event(StepMonitor.log, {"train/epoch": state.epoch})
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._run.event(Cycle.idle, False)
+        self._run.event(StepMonitor.idle, False)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any) -> None:
-        self._run.event(Cycle.idle, True)
+        self._run.event(StepMonitor.idle, True)
         named = {
             f"eval/{key.removeprefix('eval_')}": value
             for key, value in (metrics or {}).items()
@@ -195,10 +197,10 @@ class DeepSeedCallback(TrainerCallback):
             self._early = (state.global_step, (self._early[1] if self._early else {}) | named)
 
     def on_predict(self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any) -> None:
-        self._run.event(Cycle.idle, True)
+        self._run.event(StepMonitor.idle, True)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._run.event(Cycle.idle, True)
+        self._run.event(StepMonitor.idle, True)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._run.close()

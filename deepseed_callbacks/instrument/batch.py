@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ..torch_utils.tensors import first_tensor
-from ..torch_utils.wrappers import bare, configured, is_a
+from ..torch_utils.wrappers import hugging_face_model, is_a, unwrap_model
 from .step import Amount, Step
 
 _MASKS = ("attention_mask", "attn_mask", "mask")  # true for a token
@@ -30,7 +30,7 @@ class Batch:
     def tokens(self, step: Step) -> Amount | None:
         """The input tokens, without padding."""
         if self._tokens is None and self.shape is not None:
-            self._tokens = self.positions if self.mask is None else step.keep(self.mask.count_nonzero())
+            self._tokens = self.positions if self.mask is None else step.copy_to_host(self.mask.count_nonzero())
         return self._tokens
 
     @property
@@ -42,13 +42,15 @@ class BatchReader:
     """Recognises inputs by the names that Hugging Face and torch give them, and token ids by their look."""
 
     def __init__(self, model: nn.Module) -> None:
-        model = bare(model)
+        model = unwrap_model(model)
         parameters = () if is_a(model, "ScriptModule") else inspect.signature(model.forward).parameters.values()
         self._names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         embedding = next((part for part in model.modules() if isinstance(part, nn.Embedding)), None)
         self._embeds = embedding is not None
         # Hugging Face models often pad with the end-of-text token, so for them only a mask tells padding.
-        self._padding_id = None if embedding is None or hasattr(configured(model), "config") else embedding.padding_idx
+        self._padding_id = (
+            None if embedding is None or hasattr(hugging_face_model(model), "config") else embedding.padding_idx
+        )
 
     def read(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Batch:
         named = dict(zip(self._names, args, strict=False))

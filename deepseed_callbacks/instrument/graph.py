@@ -40,7 +40,7 @@ class LayerCall:
     end_node: int = 0
 
 
-Doors = dict[LayerCall, tuple[list[Node], Node]]
+BoundaryNodes = dict[LayerCall, tuple[list[Node], Node]]
 
 
 class Graph:
@@ -60,12 +60,12 @@ class Graph:
         return self._walk[0]
 
     @property
-    def doors(self) -> Doors:
+    def boundary_nodes(self) -> BoundaryNodes:
         """For each call: the nodes by which backward can enter it, and the node that backward runs last."""
         return self._walk[1]
 
     @cached_property
-    def _walk(self) -> tuple[list[tuple[Node, LayerCall | None]], Doors]:
+    def _walk(self) -> tuple[list[tuple[Node, LayerCall | None]], BoundaryNodes]:
         calls, first_node, end_node = self.calls, self._first_node, self._end_node
         starts = [call.first_node for call in calls]
         found: dict[Node, tuple[int, Node, LayerCall | None]] = {}
@@ -87,12 +87,12 @@ class Graph:
                     found[node] = (number, node, call)
                     stack.append((node.next_functions, call))
 
-        nodes, doors = [], Doors()
+        nodes, boundary_nodes = [], BoundaryNodes()
         unrecorded = {call.first_node - 1: call for call in reversed(calls) if not call.records}
         for number, node, call in sorted(found.values(), key=itemgetter(0)):
             if call is None:
                 call = unrecorded.get(number) if "Checkpoint" in type(node).__name__ else None
-            elif call not in doors:
-                doors[call] = (entries[call], node)
+            elif call not in boundary_nodes:
+                boundary_nodes[call] = (entries[call], node)
             nodes.append((node, call))
-        return nodes, doors
+        return nodes, boundary_nodes

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..torch_utils.devices import Device, Mark
+from ..torch_utils.devices import Device, TimingEvent
 from .step import Step
 
 DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER = "data", "forward", "backward", "optimizer", "other"
@@ -18,13 +18,13 @@ class Timeline:
 
     __slots__ = ("_interrupted", "_marks", "device", "phase", "seen_ms", "was_idle", "whole")
 
-    def __init__(self, device: Device, start: Mark, phase: str) -> None:
+    def __init__(self, device: Device, start: TimingEvent, phase: str) -> None:
         self.device = device
         self.whole = True  # False once some training time could not be told from idle time
         self.was_idle = False
         self.phase = self._interrupted = phase
         self.seen_ms = 0.0
-        self._marks: list[tuple[str, Mark]] = [(phase, start)]
+        self._marks: list[tuple[str, TimingEvent]] = [(phase, start)]
 
     def enter(self, phase: str) -> None:
         if phase == self.phase:
@@ -54,10 +54,10 @@ class Timeline:
         if self.phase == IDLE:
             self.enter(self._interrupted)
 
-    def end(self, step: Step) -> Mark:
+    def end(self, step: Step) -> TimingEvent:
         last = self.device.mark()
         self._marks.append((IDLE, last))
-        if self.device.runs_ahead:
+        if self.device.is_async:
             step.wait_for(self.device, (mark for _, mark in self._marks))
         return last
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..probes.base import Site
-from ..torch_utils.hooks import Around
+from ..probes.base import RunContext
+from ..torch_utils.hooks import ForwardHooks
 from ..torch_utils.layers import Layer
 from ..torch_utils.tensors import first_tensor
 from .graph import Graph, LayerCall, in_backward, next_node_number
@@ -31,14 +31,14 @@ def takes_fast_path(module: nn.Module) -> bool:
 
 
 class Tracer:
-    def __init__(self, site: Site, emit: Callable[..., None], run: Callable[..., None]) -> None:
-        self._site, self._emit = site, emit
+    def __init__(self, context: RunContext, emit: Callable[..., None], run: Callable[..., None]) -> None:
+        self._context, self._emit = context, emit
         self._hooks = [
-            Around(layer.module, partial(run, self._before, layer), partial(run, self._after, layer))
-            for layer in site.layers.layers
+            ForwardHooks(layer.module, partial(run, self._before, layer), partial(run, self._after, layer))
+            for layer in context.layers.layers
             if layer.module is not None and not layer.compiled
         ]
-        self._any_compiled = any(layer.compiled for layer in site.layers.layers)
+        self._any_compiled = any(layer.compiled for layer in context.layers.layers)
         self._step: Step | None = None
         self._first_node: int | None = None  # of the model's forward under way
         self._open: list[LayerCall | None] = []
@@ -46,25 +46,25 @@ class Tracer:
         self._unrecorded: set[Layer] = set()
         self._count = 0
         self._unseen = False
-        self._entrances: dict[nn.Module, Layer] = {}
+        self._root_layers: dict[nn.Module, Layer] = {}
         if self._any_compiled:
-            site.facts.explain(LAYER_KEYS, COMPILED)
+            context.metadata.mark_unavailable(LAYER_KEYS, COMPILED)
 
     def leave_to_adapter(self, module: nn.Module) -> None:
         """A layer that is a whole model is reported through the forward events, and needs no hooks of ours."""
         self._hooks = [hook for hook in self._hooks if hook.module is not module]
-        self._entrances.update((module, layer) for layer in self._site.layers.layers if layer.module is module)
+        self._root_layers.update((module, layer) for layer in self._context.layers.layers if layer.module is module)
 
-    def attach(self, step: Step) -> None:
+    def attach_hooks(self, step: Step) -> None:
         self._step = step
         for hook in self._hooks:
             if not (isinstance(hook.module, nn.TransformerEncoderLayer) and takes_fast_path(hook.module)):
-                hook.attach()
+                hook.attach_hooks()
 
-    def rest(self) -> None:
+    def remove_hooks(self) -> None:
         self._step, self._first_node = None, None
         for hook in self._hooks:
-            hook.rest()
+            hook.remove_hooks()
 
     def close(self) -> None:
         for hook in self._hooks:
@@ -72,11 +72,11 @@ class Tracer:
 
     def forward_begin(self, module: nn.Module | None) -> None:
         self._first_node, self._open, self._calls = next_node_number(), [], []
-        if module in self._entrances:
-            self._before(self._entrances[module], (), {})
+        if module in self._root_layers:
+            self._before(self._root_layers[module], (), {})
 
     def forward_end(self, step: Step, output: Any) -> None:
-        if self._open and (call := self._open[-1]) is not None and call.layer.module in self._entrances:
+        if self._open and (call := self._open[-1]) is not None and call.layer.module in self._root_layers:
             self._after(call.layer, output)
         first_node, calls, self._first_node, self._calls = self._first_node, self._calls, None, []
         if first_node is not None:
@@ -85,7 +85,7 @@ class Tracer:
     def step_end(self) -> None:
         if not self._any_compiled and self._unseen == bool(self._count):
             self._unseen = not self._count
-            self._site.facts.explain(LAYER_KEYS, NOT_CALLED if self._unseen else None)
+            self._context.metadata.mark_unavailable(LAYER_KEYS, NOT_CALLED if self._unseen else None)
         self._count, self._unrecorded, self._open = 0, set(), []
 
     def _before(self, layer: Layer, args: Any, kwargs: Any) -> None:
@@ -95,14 +95,14 @@ class Tracer:
             self._open.append(None)
             return
         self._count += 1
-        device = self._site.device
+        device = self._context.device
         if device.kind != "cpu":  # the model may be spread over several
             assert layer.module is not None
             place = next(layer.module.parameters(), first_tensor((args, kwargs)))
             if place is not None and place.device.type == device.kind:
-                device = self._site.machine.device(place.device)
+                device = self._context.machine.device(place.device)
         if torch.is_autocast_enabled(device.kind):
-            self._site.autocast = torch.get_autocast_dtype(device.kind)
+            self._context.autocast = torch.get_autocast_dtype(device.kind)
         if not records:
             self._unrecorded.add(layer)
         call = LayerCall(layer, device, replay, records, next_node_number())

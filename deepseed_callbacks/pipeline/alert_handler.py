@@ -11,7 +11,7 @@ from ..core.schema import Alert, TrainingStopped
 _log = logging.getLogger("deepseed_callbacks.alerts")
 
 
-class Responder:
+class AlertHandler:
     """Takes alerts from the background, and acts on them on the training thread."""
 
     def __init__(self, on_alert: str | Callable[[Alert], object]) -> None:

@@ -13,19 +13,19 @@ _RATES = (("samples", "throughput/samples_per_s"), ("tokens", "throughput/tokens
 
 
 def assemble(merged: Merged, layer_names: Sequence[str], progress: Progress) -> Record:
-    reading = merged.reading
-    scalars, layers = dict(reading.scalars), reading.layers
-    if reading.trained and not reading.partial:
-        scalars.update(_rates(reading.sums, scalars.get("time/step_ms")))
-        tokens = reading.sums.get("new_tokens", reading.sums.get("tokens"))
-        scalars.update(progress.advance(reading.step, tokens, reading.clock))
-    if reading.ends_epoch:
+    metrics = merged.metrics
+    scalars, layers = dict(metrics.scalars), metrics.layers
+    if metrics.trained and not metrics.partial:
+        scalars.update(_rates(metrics.sums, scalars.get("time/step_ms")))
+        tokens = metrics.sums.get("new_tokens", metrics.sums.get("tokens"))
+        scalars.update(progress.advance(metrics.step, tokens, metrics.clock))
+    if metrics.ends_epoch:
         scalars.update(progress.end_epoch())
-    if reading.squares.get("gradient"):
-        scalars["train/grad_norm"] = math.sqrt(sum(reading.squares["gradient"].values()))
-    if layers or reading.squares:
-        layers = {key: values for key, values in (layers | _norms(reading.squares, layer_names)).items() if values}
-    return Record(reading.step, reading.time, scalars, layers, reading.bins, merged.ranks)
+    if metrics.squares.get("gradient"):
+        scalars["train/grad_norm"] = math.sqrt(sum(metrics.squares["gradient"].values()))
+    if layers or metrics.squares:
+        layers = {key: values for key, values in (layers | _norms(metrics.squares, layer_names)).items() if values}
+    return Record(metrics.step, metrics.time, scalars, layers, metrics.bins, merged.ranks)
 
 
 def _rates(sums: dict[str, float], step_ms: float | None) -> dict[str, float]:

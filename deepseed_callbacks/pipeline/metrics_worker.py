@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from ..core.guard import Guard
-from ..core.metadata import Facts
-from ..core.rank_metrics import Reading
+from ..core.metadata import RunMetadata
+from ..core.rank_metrics import RankMetrics
 from ..core.schema import Alert
 from ..core.worker import Worker
 from ..sinks.appendfile import DISK_TOPIC
-from .alert_handler import Responder
+from .alert_handler import AlertHandler
 
 CLOSE_WAIT_S = 15.0
 _CAPACITY = 500_000  # numbers
@@ -22,19 +22,21 @@ _PERIOD_S = 1.0
 _SETTLE_S = 1.0
 
 
-class Outlet(Worker[Any]):
-    """Rank 0's is the `Pipeline`, and every other rank's a `Reporter`."""
+class MetricsWorker(Worker[Any]):
+    """Rank 0's is the `RecordPipeline`, and every other rank's a `Reporter`."""
 
-    def __init__(self, facts: Facts, guard: Guard, responder: Responder) -> None:
+    def __init__(self, metadata: RunMetadata, guard: Guard, alert_handler: AlertHandler) -> None:
         super().__init__("log", _CAPACITY, _PERIOD_S)
-        self._facts, self._guard, self._responder = facts, guard, responder
-        self._meta = facts.snapshot()
+        self._metadata, self._guard, self._alert_handler = metadata, guard, alert_handler
+        self._meta = metadata.snapshot()
         self.log_dir = Path(self._meta["log_dir"])
         self._deadline = 0.0
         self.alarming = self._orphaned = False
         self._alerts_offered = 0
         self.others: Sequence[Worker[Any]] = ()  # the probes' threads
-        self.collector: Callable[[], Callable[[], None] | None] = lambda: None  # a weak reference to `Cycle.collect`
+        self.collector: Callable[[], Callable[[], None] | None] = lambda: (
+            None
+        )  # a weak reference to `StepMonitor.collect`
         self.background_s = 0.0  # the CPU time of all our threads, as of this one's last turn
 
     def _account(self, cpu_s: float) -> None:
@@ -44,15 +46,15 @@ class Outlet(Worker[Any]):
     def _workers(self) -> list[Worker[Any]]:
         return [self, *self.others]
 
-    def submit(self, reading: Reading) -> None:
-        alarming = "non_finite" in reading.signals or not math.isfinite(reading.sums.get("loss", 0))
-        was_alarming, self.alarming = self.alarming, alarming if reading.trained else self.alarming
+    def submit(self, metrics: RankMetrics) -> None:
+        alarming = "non_finite" in metrics.signals or not math.isfinite(metrics.sums.get("loss", 0))
+        was_alarming, self.alarming = self.alarming, alarming if metrics.trained else self.alarming
         offered = self._alerts_offered
-        if not self.offer(reading, reading.size()):
+        if not self.offer(metrics, metrics.size()):
             self._drop()
         if alarming and not was_alarming:
             self.wake()
-        if self._responder.acts and alarming and not was_alarming:
+        if self._alert_handler.acts and alarming and not was_alarming:
             # The one wait on the training thread: on_alert must have its say before a checkpoint saves these weights.
             self.flush(_SETTLE_S, lambda: self._alerts_offered != offered)
 
@@ -64,7 +66,7 @@ class Outlet(Worker[Any]):
             time.sleep(0.005)
 
     def _offer_alert(self, alert: Alert, announce: bool) -> None:
-        self._responder.offer(alert, announce)
+        self._alert_handler.offer(alert, announce)
         self._alerts_offered += 1
 
     def _settled(self) -> bool:
@@ -90,5 +92,5 @@ class Outlet(Worker[Any]):
             self._guard.warn(f"closing timed out, and {self.unfinished} records were not written.", DISK_TOPIC)
 
     def _drop(self, count: int = 1) -> None:
-        self._facts.count_dropped("run log", count)
+        self._metadata.count_dropped("run log", count)
         self._guard.warn("the run log cannot be written as fast as steps end, so records are dropped.", DISK_TOPIC)

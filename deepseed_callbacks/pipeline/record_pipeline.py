@@ -8,20 +8,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..alerts.engine import Examiner
+from ..alerts.engine import AlertEngine
 from ..core.guard import Guard
-from ..core.heartbeat import Pulse
-from ..core.metadata import Facts
+from ..core.heartbeat import Heartbeat
+from ..core.metadata import RunMetadata
 from ..core.progress import Progress
-from ..core.rank_metrics import Reading
+from ..core.rank_metrics import RankMetrics
 from ..core.schema import Alert, Record
 from ..runs.reader import RunReader
 from ..sinks.appendfile import DISK_TOPIC
 from ..sinks.group import SinkGroup
 from ..sinks.runlog import RunLog
-from .alert_handler import Responder
+from .alert_handler import AlertHandler
 from .assemble import assemble
-from .metrics_worker import Outlet
+from .metrics_worker import MetricsWorker
 from .ranks.gatherer import Gatherer
 from .ranks.merge import Merged
 
@@ -29,31 +29,31 @@ _LAST_WRITE_S = 1.0  # of the closing wait, kept for the run log after the sinks
 _LAST_RANKS_S = 3.0  # of the closing wait, for the other ranks' last steps
 
 
-class Pipeline(Outlet):
+class RecordPipeline(MetricsWorker):
     """Owns one segment of the run log, and the sinks."""
 
     def __init__(
         self,
-        facts: Facts,
+        metadata: RunMetadata,
         sinks: SinkGroup,
         guard: Guard,
-        pulse: Pulse,
-        responder: Responder,
+        heartbeat: Heartbeat,
+        alert_handler: AlertHandler,
         tokens_before: float | None = None,
         gatherer: Gatherer | None = None,
     ) -> None:
-        super().__init__(facts, guard, responder)
-        self._pulse, self._gatherer = pulse, gatherer or Gatherer()
+        super().__init__(metadata, guard, alert_handler)
+        self._heartbeat, self._gatherer = heartbeat, gatherer or Gatherer()
         self._tokens_before = tokens_before
         self._epochs_before: float | None = None
         self._estimated: set[str] = set()
         self._log = RunLog(self.log_dir, self._meta)
         self._sinks = sinks
-        sinks.prepare(self._meta, guard, facts, self._catch_up)
+        sinks.prepare(self._meta, guard, metadata, self._catch_up)
 
     def _catch_up(self, seconds: float) -> None:
         """On the thread that ends a tracker's run. No event may follow to bring in a device's last steps."""
-        if threading.get_ident() == self._pulse.thread_id and (collect := self.collector()) is not None:
+        if threading.get_ident() == self._heartbeat.thread_id and (collect := self.collector()) is not None:
             collect()
         self.flush(seconds)
 
@@ -75,7 +75,7 @@ class Pipeline(Outlet):
         self._progress = Progress(
             self._tokens_before, self._epochs_before, self._meta.get("token_budget"), self._meta.get("total_steps")
         )
-        self._examiner = Examiner(self._meta, self._pulse, self._progress)
+        self._alert_engine = AlertEngine(self._meta, self._heartbeat, self._progress)
         self._attempt(DISK_TOPIC, self._log.flush)
         self._attempt("making a record", self._gather, [], False)  # tells the other ranks that we are here
         self._sinks.start()
@@ -94,14 +94,16 @@ class Pipeline(Outlet):
                 steps, epochs = reader.history.scalars["train/epoch"].arrays()
                 self._epochs_before = float(epochs[steps <= done].max(initial=0))
         if self._tokens_before is None:
-            self._facts.explain(["progress/tokens"], f"The run log does not say how many tokens {done} steps had used.")
+            self._metadata.mark_unavailable(
+                ["progress/tokens"], f"The run log does not say how many tokens {done} steps had used."
+            )
 
-    def handle(self, items: list[Reading]) -> None:
+    def handle(self, items: list[RankMetrics]) -> None:
         self._published = self._urgent = False
         self._attempt("making a record", self._gather, items, False)
         if self._finishing:
             if self._orphaned:
-                self._facts.set("state", "finished")
+                self._metadata.set("state", "finished")
             began = time.monotonic()
             while self._expects_more(time.monotonic() - began):
                 time.sleep(0.02)
@@ -119,26 +121,26 @@ class Pipeline(Outlet):
             return waited_s < _LAST_RANKS_S
         return waited_s < 1.5 * self._period_s and self._gatherer.others_open
 
-    def _gather(self, readings: Sequence[Reading], give_up: bool) -> None:
-        for merged in self._gatherer.take(readings, give_up):
+    def _gather(self, all_metrics: Sequence[RankMetrics], give_up: bool) -> None:
+        for merged in self._gatherer.take(all_metrics, give_up):
             self._guard.attempt("making a record", self._emit, merged, hold=True)
 
     def _tick(self) -> None:
-        for record in self._examiner.tick():
+        for record in self._alert_engine.tick():
             self._publish(record, 8)
 
     def _emit(self, merged: Merged) -> None:
         record = assemble(merged, self._meta["layers"], self._progress)
         if "update_ratio" in record.layers:
-            self._estimated.update(merged.reading.estimated)
-            self._facts.set("estimated", {"update_ratio": [n for n in self._meta["layers"] if n in self._estimated]})
+            self._estimated.update(merged.metrics.estimated)
+            self._metadata.set("estimated", {"update_ratio": [n for n in self._meta["layers"] if n in self._estimated]})
         alerts: list[Alert] = []
         self._guard.attempt("the alert rules", self._examine, record, merged, alerts, hold=True)
-        size = merged.reading.size() + sum(map(len, merged.ranks.values()))
+        size = merged.metrics.size() + sum(map(len, merged.ranks.values()))
         self._publish(replace(record, alerts=tuple(alerts)) if alerts else record, size)
 
     def _examine(self, record: Record, merged: Merged, alerts: list[Alert]) -> None:
-        alerts += self._examiner.examine(record, merged.signals)
+        alerts += self._alert_engine.examine(record, merged.signals)
 
     def _publish(self, record: Record, size: int) -> None:
         if not (record.scalars or record.layers or record.ranks or record.alerts):
@@ -151,14 +153,14 @@ class Pipeline(Outlet):
     def _keep(self, record: Record) -> None:
         if not self._log.write(record):
             self._drop()
-        if record.alerts and self._responder.acts:
+        if record.alerts and self._alert_handler.acts:
             self._gatherer.share(record.alerts)
         for alert in record.alerts:
             self._urgent = True
             self._offer_alert(alert, announce=not self._sinks.prints_alerts)
 
     def _store(self) -> None:
-        if changes := self._facts.take_changes():
+        if changes := self._metadata.take_changes():
             self._log.amend(changes)
         self._log.flush()
 

@@ -18,7 +18,7 @@ from ..instrument.graph import Graph, Node
 from ..instrument.step import Step
 from ..torch_utils.tensors import size_of, storages, tensors_in
 from ..torch_utils.wrappers import parameters_of
-from .base import Outcome, Probe, Site
+from .base import MicroBatchResult, Probe, RunContext
 
 _READABLE = hasattr(torch._C._autograd.SavedTensor, "data")  # unpacking instead would replay a checkpoint
 
@@ -51,15 +51,15 @@ def _checkpoint_inputs(unpack_hook: Any) -> Iterator[Any]:
                 yield from _saved(frame.input_saver.grad_fn)
 
 
-class HeldForBackward(Probe):
+class ActivationMemory(Probe):
     """Counts each storage once, for the first layer that saves it. Nothing is unpacked, so nothing is replayed."""
 
     name = "activation memory"
     keys = ("memory/activations_bytes", "activation_bytes")
     deep_only = True
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
+    def __init__(self, context: RunContext) -> None:
+        super().__init__(context)
         self._counted: set[int] | None = None
         self._bytes: Counter[str] = Counter()
         self._largest: Counter[str] = Counter()
@@ -85,9 +85,9 @@ class HeldForBackward(Probe):
         if graph.replay or not _READABLE:
             return
         if self._counted is None:
-            model = self.site.layout.model
+            model = self.context.layout.model
             self._counted = {each._cdata for each in storages([*parameters_of(model), *model.buffers()])}
-        kind, unpack_hooks = self.site.device.kind, set[int]()
+        kind, unpack_hooks = self.context.device.kind, set[int]()
         for call, nodes in groupby(graph.nodes, itemgetter(1)):
             held = [
                 tensor
@@ -107,17 +107,21 @@ class HeldForBackward(Probe):
             self._largest = self._bytes or self._largest
         self._counted, self._bytes = None, Counter()
 
-    def micro_end(self, step: Step, outcome: Outcome) -> None:
+    def micro_batch_end(self, step: Step, result: MicroBatchResult) -> None:
         self.backward_end(step)
 
     def step_end(self, step: Step) -> None:
         if not _READABLE:
-            self.site.facts.explain(self.keys, f"torch {torch.__version__} does not show what autograd has saved.")
+            self.context.metadata.mark_unavailable(
+                self.keys, f"torch {torch.__version__} does not show what autograd has saved."
+            )
             return
         largest, self._largest = self._largest, Counter()
-        step.reading.layers["activation_bytes"] = {name: size for name, size in largest.items() if name != OUTSIDE}
+        step.metrics.layers["activation_bytes"] = {name: size for name, size in largest.items() if name != OUTSIDE}
         if largest and self._whole:
-            step.reading.scalars["memory/activations_bytes"] = largest.total()
+            step.metrics.scalars["memory/activations_bytes"] = largest.total()
         else:
-            self.site.facts.explain(self.keys[:1], "The model's output, which leads to its graph, was not seen.")
+            self.context.metadata.mark_unavailable(
+                self.keys[:1], "The model's output, which leads to its graph, was not seen."
+            )
         self._whole = False

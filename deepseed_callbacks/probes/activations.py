@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from ..core.rank_metrics import Reading
+from ..core.rank_metrics import RankMetrics
 from ..instrument.graph import LayerCall
 from ..instrument.step import Step
-from ..torch_utils.tensors import main_output, norm, unobserved
-from .base import Probe, Site
+from ..torch_utils.tensors import hidden_from_dispatch_modes, main_output, norm
+from .base import Probe, RunContext
 
 
 class Activations(Probe):
@@ -20,14 +20,14 @@ class Activations(Probe):
     keys = ("activation_rms", "activation_max")
     deep_only = True
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
+    def __init__(self, context: RunContext) -> None:
+        super().__init__(context)
         self._seen: list[tuple[str, int, tuple[torch.Tensor, ...]]] = []
 
     def layer_end(self, step: Step, call: LayerCall, output: Any) -> None:
         if call.replay:
             return
-        with unobserved():
+        with hidden_from_dispatch_modes():
             tensor = main_output(output)
             if tensor is not None and tensor.element_size() > 1:
                 # Reduced at once, since the next layer may overwrite the output.
@@ -35,9 +35,9 @@ class Activations(Probe):
 
     def step_end(self, step: Step) -> None:
         seen, self._seen = self._seen, []
-        kept = step.keep_each([number for _, _, numbers in seen for number in numbers])
+        kept = step.copy_scalars_to_host([number for _, _, numbers in seen for number in numbers])
 
-        def finish(reading: Reading) -> None:
+        def finish(metrics: RankMetrics) -> None:
             squares, counts, peaks = defaultdict[str, float](float), defaultdict[str, int](int), dict[str, float]()
             values = iter(kept())
             for (name, count, _), size, low, high in zip(seen, values, values, values, strict=True):
@@ -45,7 +45,7 @@ class Activations(Probe):
                 counts[name] += count
                 candidates = (peaks.get(name, 0.0), abs(low), abs(high))
                 peaks[name] = math.nan if any(map(math.isnan, candidates)) else max(candidates)
-            reading.layers["activation_rms"] = {name: math.sqrt(squares[name] / counts[name]) for name in counts}
-            reading.layers["activation_max"] = peaks
+            metrics.layers["activation_rms"] = {name: math.sqrt(squares[name] / counts[name]) for name in counts}
+            metrics.layers["activation_max"] = peaks
 
-        self.later(step, finish)
+        self.when_readable(step, finish)

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import torch
 
 from ..core.guard import Guard
-from ..core.metadata import Facts
+from ..core.metadata import RunMetadata
 from ..core.options import Options
-from ..core.rank_metrics import Reading
+from ..core.rank_metrics import RankMetrics
 from ..core.worker import Worker
-from ..engine.overhead import Governor
+from ..engine.overhead import OverheadController
 from ..instrument.step import Step
 from ..sharding.layout import Layout
 from ..torch_utils.devices import Device, Machine
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 NO_UPDATE = "On some deep steps no update was seen: the loss scaler skipped it, or the optimizer's step is compiled."
 
 
-class Outcome(NamedTuple):
+class MicroBatchResult(NamedTuple):
     """What the caller says of a micro-batch that has ended."""
 
     loss: Any = None
@@ -36,17 +36,17 @@ class Outcome(NamedTuple):
 
 
 @dataclass
-class Site:
+class RunContext:
     """The job that is being watched."""
 
     layers: LayerMap
     layout: Layout
     options: Options
-    facts: Facts
+    metadata: RunMetadata
     guard: Guard
     machine: Machine
     device: Device
-    governor: Governor
+    overhead: OverheadController
     # Turns a probe's method into one that is safe to hand to torch: guarded, and counted in our cost.
     callback: Callable[[Probe, Callable[..., object]], Callable[..., None]] = field(init=False)
     workers: list[Worker[Any]] = field(default_factory=list)  # the probes' threads, whose CPU time is our cost
@@ -64,10 +64,10 @@ class Probe:
     keys: ClassVar[Sequence[str]]  # what is unavailable without it
     deep_only = False
 
-    def __init__(self, site: Site) -> None:
-        self.site = site
+    def __init__(self, context: RunContext) -> None:
+        self.context = context
 
-    def later(self, step: Step, finish: Callable[[Reading], None]) -> None:
+    def when_readable(self, step: Step, finish: Callable[[RankMetrics], None]) -> None:
         """Call ``finish`` once the step's slots and spans can be read."""
         step.finishers.append((self, finish))
 
@@ -75,12 +75,12 @@ class Probe:
         """Say whether there is anything to do between deep steps, for now."""
         if self.deep_only == wanted:
             self.deep_only = not wanted
-            self.site.listeners.clear()
+            self.context.listeners.clear()
 
-    def attach(self, step: Step) -> None:
+    def attach_hooks(self, step: Step) -> None:
         """A deep step's forward is near: put hooks in place. May be repeated."""
 
-    def rest(self) -> None:
+    def remove_hooks(self) -> None:
         """Take the hooks away again."""
 
     def forward_begin(self, step: Step, batch: Batch) -> None: ...
@@ -103,10 +103,10 @@ class Probe:
 
     def update_end(self, step: Step, optimizer: int) -> None: ...
 
-    def abandon(self, step: Step) -> None:
+    def micro_batch_failed(self, step: Step) -> None:
         """The micro-batch under way has raised, and will have no end."""
 
-    def micro_end(self, step: Step, outcome: Outcome) -> None: ...
+    def micro_batch_end(self, step: Step, result: MicroBatchResult) -> None: ...
 
     def step_end(self, step: Step) -> None: ...
 

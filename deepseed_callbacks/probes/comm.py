@@ -5,11 +5,11 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from ..core.rank_metrics import Reading
+from ..core.rank_metrics import RankMetrics
 from ..instrument.step import Span, Step
-from ..torch_utils.devices import Mark
-from ..torch_utils.hooks import Wraps, at_backward_end, exits
-from .base import Probe, Site
+from ..torch_utils.devices import TimingEvent
+from ..torch_utils.hooks import MethodPatcher, at_backward_end, output_nodes
+from .base import Probe, RunContext
 
 
 class Comm(Probe):
@@ -21,44 +21,44 @@ class Comm(Probe):
     name = "communication"
     keys = ("time/comm_ms",)
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        self._limit = "The job is a single process." if site.layout.world_size == 1 else site.layout.comm_limit
-        site.facts.explain(self.keys, self._limit)
+    def __init__(self, context: RunContext) -> None:
+        super().__init__(context)
+        self._limit = "The job is a single process." if context.layout.world_size == 1 else context.layout.comm_limit
+        context.metadata.mark_unavailable(self.keys, self._limit)
         self.follow_every_step(not self._limit)
-        self._wraps = Wraps()
+        self._patcher = MethodPatcher()
         self._spans: list[Span] = []
-        self._start: Mark | None = None
+        self._start: TimingEvent | None = None
         self._queued = self._hidden = self._wrapped = False
         self._depth = 0
 
     def _begin(self, step: Step) -> None:
-        self._start = step.mark(self.site.device)
+        self._start = step.mark(self.context.device)
 
     def _end(self, step: Step) -> None:
         start, self._start, self._queued = self._start, None, False
         if start is not None and not step.ended:
-            self._spans.append(Span(self.site.device, start, step.mark(self.site.device)))
+            self._spans.append(Span(self.context.device, start, step.mark(self.context.device)))
 
     def forward_end(self, step: Step, output: Any) -> None:
         self._queued = False
-        if not self._limit and self.site.layout.reduces_in_backward():
-            queue = self.site.callback(self, partial(self._queue, step))
-            for node in exits(output):
+        if not self._limit and self.context.layout.reduces_in_backward():
+            queue = self.context.callback(self, partial(self._queue, step))
+            for node in output_nodes(output):
                 node.register_prehook(queue)
 
     def _queue(self, step: Step, gradients: Any) -> None:
         if not self._queued:
             self._queued = True
-            begin, end = (partial(self.site.callback(self, event), step) for event in (self._begin, self._end))
+            begin, end = (partial(self.context.callback(self, event), step) for event in (self._begin, self._end))
             at_backward_end(end, first=begin)
 
-    def attach(self, step: Step) -> None:
+    def attach_hooks(self, step: Step) -> None:
         if not self._limit and not self._wrapped:
             self._wrapped = True
-            begin, end = (partial(self.site.callback(self, event), step) for event in (self._begin, self._end))
-            for owner, name in self.site.layout.collectives():
-                self._wraps.wrap(owner, name, partial(self._collective, begin, end))
+            begin, end = (partial(self.context.callback(self, event), step) for event in (self._begin, self._end))
+            for owner, name in self.context.layout.collectives():
+                self._patcher.wrap(owner, name, partial(self._collective, begin, end))
 
     def _collective(self, begin: Any, end: Any, call: Any, *args: Any, **kwargs: Any) -> Any:
         if self._depth:  # one built from another
@@ -73,20 +73,20 @@ class Comm(Probe):
         self._hidden |= hasattr(work, "wait")
         return work
 
-    def rest(self) -> None:
+    def remove_hooks(self) -> None:
         self._wrapped = False
-        self._wraps.undo()
+        self._patcher.undo()
 
     def close(self) -> None:
-        self.rest()
+        self.remove_hooks()
 
     def step_end(self, step: Step) -> None:
         spans, hidden, self._spans, self._hidden = self._spans, self._hidden, [], False
 
-        def finish(reading: Reading) -> None:
-            reading.scalars["time/comm_ms"] = sum(span.ms for span in spans)
+        def finish(metrics: RankMetrics) -> None:
+            metrics.scalars["time/comm_ms"] = sum(span.ms for span in spans)
 
         if hidden:
-            self.site.facts.explain(self.keys, "Some collectives ran asynchronously, out of sight.")
-        elif spans and self.site.device.times_phases:
-            self.later(step, finish)
+            self.context.metadata.mark_unavailable(self.keys, "Some collectives ran asynchronously, out of sight.")
+        elif spans and self.context.device.times_phases:
+            self.when_readable(step, finish)

@@ -13,7 +13,7 @@ from torch import nn
 
 from ..core.flops import attention_pairs, pair_flops, weight_flops
 from ..instrument.batch import Batch
-from ..torch_utils.wrappers import bare, configured, descendants
+from ..torch_utils.wrappers import descendants, hugging_face_model, unwrap_model
 
 _ONCE_PER_SAMPLE = re.compile(r"(^|\.)(pooler|pre_classifier|classifier|classification_head|seq_relationship)(\.|$)")
 _CROSS_KEYS_AND_VALUES = re.compile(r"(EncDecAttention|encoder_attn|crossattention)\.(.*\.)?(k|v|k_proj|v_proj)(\.|$)")
@@ -75,7 +75,7 @@ def _trains(module: nn.Module) -> bool:
 
 def flop_model(model: nn.Module) -> FlopModel | None:
     """The count for a model, or None for one that this method would get wrong."""
-    config = getattr(configured(model), "config", None)
+    config = getattr(hugging_face_model(model), "config", None)
     hidden, heads, depth = (
         _setting(config, name) for name in ("hidden_size", "num_attention_heads", "num_hidden_layers")
     )
@@ -90,7 +90,7 @@ def flop_model(model: nn.Module) -> FlopModel | None:
     source = target = weights = weights_passing_back = 0.0
     passes_back = False  # no gradient flows below the first trainable parameter
     for name, wrapped, _ in descendants(model):
-        module = bare(wrapped)
+        module = unwrap_model(wrapped)
         for size, trains in () if _ONCE_PER_SAMPLE.search(name) else _matmul_weights(module):
             used = size * active / experts if experts and _EXPERT.search(name) else size
             flops = weight_flops(used, passes_back, trains)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..core.rank_metrics import Reading
+from ..core.rank_metrics import RankMetrics
 from ..core.schema import GATE_BINS, GATE_CLOSED, GATE_OPEN
 
 _CHUNK = 1 << 21  # elements at a time, which bounds the temporaries
@@ -54,7 +54,7 @@ def out_of_range(summary: Sequence[float]) -> bool:
     return summary[-2] < 0 or summary[-1] > 1
 
 
-def record(reading: Reading, layer: str, summaries: Sequence[Sequence[float]]) -> None:
+def record(metrics: RankMetrics, layer: str, summaries: Sequence[Sequence[float]]) -> None:
     """Pool a layer's summaries into its gate metrics."""
     *counts, total = (sum(summary[index] for summary in summaries) for index in range(GATE_BINS + 1))
     count = sum(counts)
@@ -67,5 +67,5 @@ def record(reading: Reading, layer: str, summaries: Sequence[Sequence[float]]) -
         "gate_open": sum(shares[round(GATE_OPEN * GATE_BINS) :]),
     }
     for key, value in values.items():
-        reading.layers.setdefault(key, {})[layer] = value
-    reading.bins.setdefault("gate_histogram", {})[layer] = shares
+        metrics.layers.setdefault(key, {})[layer] = value
+    metrics.bins.setdefault("gate_histogram", {})[layer] = shares

@@ -13,17 +13,17 @@ import torch
 from torch import nn
 from torch.overrides import _get_current_function_mode
 
-from ..core.rank_metrics import OUTSIDE, Reading
+from ..core.rank_metrics import OUTSIDE, RankMetrics
 from ..instrument.graph import in_backward
-from ..instrument.step import Slot, Step
+from ..instrument.step import DeferredValue, Step
 from ..instrument.tracer import takes_fast_path
 from ..nn.gate import Gate
-from ..torch_utils.hooks import Around
-from ..torch_utils.tensors import main_output, unobserved
-from ..torch_utils.wrappers import bare
+from ..torch_utils.hooks import ForwardHooks
+from ..torch_utils.tensors import hidden_from_dispatch_modes, main_output
+from ..torch_utils.wrappers import unwrap_model
 from . import gate_stats
-from .base import Probe, Site
-from .sigmoids import SigmoidWatch
+from .base import Probe, RunContext
+from .sigmoids import SigmoidRecorder
 
 _ATTENTION = re.compile(r"Attention|Attn")
 _NONE = "The model has no attention gates. add_attention_gates(model) adds them, and gates= names your own."
@@ -38,8 +38,8 @@ class _Place:
     layer: str
     module: nn.Module
     kind: str  # "gate" returns them; "attention" may compute some inside; "named" does one or the other
-    hook: Around | None = None
-    watch: SigmoidWatch | None = None
+    hook: ForwardHooks | None = None
+    watch: SigmoidRecorder | None = None
     has_gates: bool = False
 
 
@@ -48,62 +48,64 @@ class Gates(Probe):
     keys = ("gate_mean", "gate_closed", "gate_open", "gate_histogram")
     deep_only = True
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
+    def __init__(self, context: RunContext) -> None:
+        super().__init__(context)
         self._step: Step | None = None
-        self._summaries: list[tuple[_Place, Slot]] = []
+        self._summaries: list[tuple[_Place, DeferredValue]] = []
         self._misaligned: str | None = None
-        self._observe = site.callback(self, SigmoidWatch.see)
+        self._observe = context.callback(self, SigmoidRecorder.see)
         found = list(self._find())
-        self._places = [place for place in found if not site.layers.modules[place.name][1]]
+        self._places = [place for place in found if not context.layers.modules[place.name][1]]
         self._compiled = len(self._places) < len(found)
         for place in self._places:
             before, after = partial(self._before, place), partial(self._after, place)
-            place.hook = Around(place.module, site.callback(self, before), site.callback(self, after))
+            place.hook = ForwardHooks(place.module, context.callback(self, before), context.callback(self, after))
 
     def _find(self) -> Iterator[_Place]:
-        layers, patterns = self.site.layers, self.site.options.gates
+        layers, patterns = self.context.layers, self.context.options.gates
         if patterns is not None:
             candidates = [(name, module, "named") for name, module in layers.match(patterns, "gates")]
         else:
             candidates = [
-                (name, module, kind) for name, (module, _) in layers.modules.items() if (kind := _kind(bare(module)))
+                (name, module, kind)
+                for name, (module, _) in layers.modules.items()
+                if (kind := _kind(unwrap_model(module)))
             ]
         for name, module, kind in candidates:
             if (layer := layers.holding(name)) != OUTSIDE:
                 yield _Place(name, layer, module, "gate" if isinstance(module, Gate) else kind)
 
-    def attach(self, step: Step) -> None:
+    def attach_hooks(self, step: Step) -> None:
         self._step = step
         for place in self._places:
             if place.hook and (place.kind == "gate" or not any(map(takes_fast_path, place.module.modules()))):
-                place.hook.attach()
+                place.hook.attach_hooks()
 
-    def rest(self) -> None:
+    def remove_hooks(self) -> None:
         self._step = None
         for place in reversed(self._places):
             self._leave(place)  # an interrupt skips the hook that would have
             if place.hook:
-                place.hook.rest()
+                place.hook.remove_hooks()
 
     def close(self) -> None:
-        self.rest()
+        self.remove_hooks()
         for place in self._places:
             if place.hook:
                 place.hook.detach()
 
     def _counts(self) -> bool:
-        training = self.site.batch is not None or torch.is_grad_enabled()
+        training = self.context.batch is not None or torch.is_grad_enabled()
         return self._step is not None and training and not in_backward()
 
     def _before(self, place: _Place, args: Any, kwargs: Any) -> None:
         self._leave(place)
         if place.kind != "gate" and self._counts():
-            place.watch = SigmoidWatch(self._observe)
+            place.watch = SigmoidRecorder(self._observe)
             place.watch.__enter__()
 
     @staticmethod
-    def _leave(place: _Place) -> SigmoidWatch | None:
+    def _leave(place: _Place) -> SigmoidRecorder | None:
         watch, place.watch = place.watch, None
         if watch is not None and _get_current_function_mode() is watch:
             watch.__exit__(None, None, None)
@@ -120,7 +122,7 @@ class Gates(Probe):
             for outer in self._places:  # a module around this one has seen the same sigmoid
                 if outer.watch is not None:
                     outer.watch.forget(values)
-            with unobserved():
+            with hidden_from_dispatch_modes():
                 self._take(self._step, place, main_output(values))
 
     def _take(self, step: Step, place: _Place, gates: torch.Tensor | None) -> None:
@@ -132,13 +134,15 @@ class Gates(Probe):
         if rows is None:
             self._misaligned = f"The gates of {place.name} do not line up with the attention mask."
         else:
-            self._summaries.append((place, step.keep(gate_stats.summarise(rows, mask))))
+            self._summaries.append((place, step.copy_to_host(gate_stats.summarise(rows, mask))))
 
     def _mask(self, place: _Place) -> torch.Tensor | None:
-        batch = self.site.batch
+        batch = self.context.batch
         if batch is None:
             return None
-        two_stacks = getattr(getattr(bare(self.site.layout.model), "config", None), "is_encoder_decoder", False)
+        two_stacks = getattr(
+            getattr(unwrap_model(self.context.layout.model), "config", None), "is_encoder_decoder", False
+        )
         if not (two_stacks and "decoder" in place.name.split(".")):
             return batch.mask
         labels = batch.inputs.get("labels")
@@ -154,7 +158,7 @@ class Gates(Probe):
         hidden = self._compiled or (not summaries and any(p.hook and not p.hook.fired for p in self._places))
         reason = self._misaligned or (_HIDDEN if hidden else None if summaries else _NONE)
 
-        def finish(reading: Reading) -> None:
+        def finish(metrics: RankMetrics) -> None:
             by_layer: dict[str, list[list[float]]] = defaultdict(list)
             why = reason
             for place, slot in summaries:
@@ -163,10 +167,10 @@ class Gates(Probe):
                 else:
                     by_layer[place.layer].append(slot.values)
             for layer, values in by_layer.items():
-                gate_stats.record(reading, layer, values)
-            self.site.facts.explain(self.keys, why)
+                gate_stats.record(metrics, layer, values)
+            self.context.metadata.mark_unavailable(self.keys, why)
 
-        self.later(step, finish)
+        self.when_readable(step, finish)
 
 
 def _kind(module: nn.Module) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..instrument.step import Slot, Step
+from ..instrument.step import DeferredValue, Step
 from ..sharding.layout import Layout
 
 _LARGEST = 1 << 16  # elements
@@ -15,10 +15,10 @@ _WARM_UP = 10  # steps
 _OVER_PEAK = 30.0
 _OVER_START = 3.0  # a model that has converged gives a tiny gradient on most batches
 
-Sample = list[tuple[list[str], Slot]]
+Sample = list[tuple[list[str], DeferredValue]]
 
 
-class Sentinels:
+class GradientSamples:
     def __init__(self, layout: Layout) -> None:
         self._parameters: dict[str, torch.Tensor] = {}
         for parameter in layout.model.parameters() if layout.whole else ():
@@ -46,8 +46,8 @@ class Sentinels:
             for (_, dtype), (layers, gradients) in groups.items()
         ]
 
-    def keep(self, step: Step) -> Sample:
-        sample = [(layers, step.keep(norms)) for layers, norms in self._latest]
+    def copy_to_host(self, step: Step) -> Sample:
+        sample = [(layers, step.copy_to_host(norms)) for layers, norms in self._latest]
         self._latest = []
         return sample
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ..core.rank_metrics import Reading
+from ..core.rank_metrics import RankMetrics
 from ..instrument.graph import in_backward
 from ..instrument.step import Amount, Step, number
 from ..torch_utils.tensors import stamp
-from .base import Probe, Site
+from .base import Probe, RunContext
 from .squares import Squares
 
 
@@ -17,16 +17,16 @@ class Gradients(Probe):
     keys = ("grad_norm",)
     deep_only = True
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
+    def __init__(self, context: RunContext) -> None:
+        super().__init__(context)
         self._latest: dict[int, tuple[Squares, Amount]] = {}
         self._used: dict[int, tuple[Squares, Amount]] = {}
         self._spent = False  # whether an update came before its backward's end
 
     def gradients_ready(self, step: Step) -> None:
-        layout = self.site.layout
+        layout = self.context.layout
         scale = layout.loss_scale()
-        divisor = 1.0 if scale is None else step.keep_number(scale)
+        divisor = 1.0 if scale is None else step.read_later(scale)
         self._latest = {}
         for index in range(len(layout.optimizers)):
             gradients = layout.gradients(index)
@@ -39,12 +39,12 @@ class Gradients(Probe):
         self._spent |= in_backward()
         if optimizer in self._latest:
             squares, divisor = self._latest[optimizer]
-            self._used[optimizer] = (squares, self.site.layout.scale_divided_by() or divisor)
+            self._used[optimizer] = (squares, self.context.layout.scale_divided_by() or divisor)
 
     def step_end(self, step: Step) -> None:
-        taken = [(squares.keep(step), divisor) for squares, divisor in (self._latest | self._used).values()]
+        taken = [(squares.copy_to_host(step), divisor) for squares, divisor in (self._latest | self._used).values()]
         spent, self._latest, self._used, self._spent = self._spent, {}, {}, False
-        layout = self.site.layout
+        layout = self.context.layout
         reason = layout.limit
         if step.scale_unknown:
             reason = f"The gradients of step {step.number} were scaled. Pass scaler= to watch()."
@@ -53,11 +53,11 @@ class Gradients(Probe):
         elif not taken or (layout.whole and not any(squares for squares, _ in taken)):  # a shard may be empty
             reason = reason or f"No gradient was seen at step {step.number}."
         if reason:
-            self.site.facts.explain(self.keys, reason)
+            self.context.metadata.mark_unavailable(self.keys, reason)
             return
 
-        def finish(reading: Reading) -> None:
+        def finish(metrics: RankMetrics) -> None:
             for squares, divisor in taken:
-                squares.add_to(reading.squares.setdefault("gradient", {}), number(divisor))
+                squares.add_to(metrics.squares.setdefault("gradient", {}), number(divisor))
 
-        self.later(step, finish)
+        self.when_readable(step, finish)

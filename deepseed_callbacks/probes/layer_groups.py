@@ -10,7 +10,7 @@ from torch import nn
 from ..instrument.graph import LayerCall
 from ..instrument.step import Step
 from ..torch_utils.tensors import first_tensor
-from .base import Probe, Site
+from .base import Probe, RunContext
 
 _ATTENTION_KIND = ("attention_type", "layer_type", "sliding_window", "is_sliding", "window_size")
 
@@ -22,16 +22,16 @@ def _build(module: nn.Module) -> tuple[Any, ...]:
     return (*weights, *kinds)
 
 
-class Siblings(Probe):
+class LayerGroups(Probe):
     """Signals ``siblings``, groups of places in the list of layers, whenever they change."""
 
     name = "sibling"
     keys = ("slow_layer",)
     deep_only = True
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        self._places = {name: place for place, name in enumerate(site.layers.names)}
+    def __init__(self, context: RunContext) -> None:
+        super().__init__(context)
+        self._places = {name: place for place, name in enumerate(context.layers.names)}
         self._builds: dict[str, int] = {}
         self._kinds: dict[tuple[Any, ...], int] = {}
         self._shapes: dict[str, list[Any]] = defaultdict(list)
@@ -53,4 +53,4 @@ class Siblings(Probe):
         self._shapes.clear()
         groups = sorted(sorted(group) for group in alike.values() if len(group) > 1)
         if groups != self._groups:
-            step.reading.signals["siblings"] = self._groups = groups
+            step.metrics.signals["siblings"] = self._groups = groups

@@ -5,12 +5,12 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from ..core.rank_metrics import Reading
+from ..core.rank_metrics import RankMetrics
 from ..instrument.graph import Graph, LayerCall
 from ..instrument.step import Step
-from ..torch_utils.devices import Mark
-from ..torch_utils.hooks import Wraps
-from .base import Probe, Site
+from ..torch_utils.devices import TimingEvent
+from ..torch_utils.hooks import MethodPatcher
+from .base import Probe, RunContext
 
 
 def _between(before: Any, after: Any, call: Any, *args: Any, **kwargs: Any) -> Any:
@@ -28,15 +28,15 @@ class LayerTime(Probe):
     keys = ("forward_ms", "backward_ms")
     deep_only = True
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        self._wraps = Wraps()
+    def __init__(self, context: RunContext) -> None:
+        super().__init__(context)
+        self._patcher = MethodPatcher()
         self._reset()
 
     def _reset(self) -> None:
-        self._spans: dict[str, list[tuple[LayerCall, Mark, Mark]]] = {key: [] for key in self.keys}
-        self._running: dict[LayerCall, Mark] = {}  # forwards and replays
-        self._backward: dict[LayerCall, Mark] = {}  # entered by autograd and not yet left
+        self._spans: dict[str, list[tuple[LayerCall, TimingEvent, TimingEvent]]] = {key: [] for key in self.keys}
+        self._running: dict[LayerCall, TimingEvent] = {}  # forwards and replays
+        self._backward: dict[LayerCall, TimingEvent] = {}  # entered by autograd and not yet left
         self._unfinished: set[str] = set()
 
     def layer_begin(self, step: Step, call: LayerCall) -> None:
@@ -59,24 +59,26 @@ class LayerTime(Probe):
         if not self._running:
             self._backward = {waiting: step.mark(waiting.device) for waiting in self._backward}
 
-    def attach(self, step: Step) -> None:
+    def attach_hooks(self, step: Step) -> None:
         """A bucket holds many layers' gradients, so reducing it is not the time of the one that happens to fill it."""
-        for owner, name in self.site.layout.flushes():
-            suspend, resume = (partial(self.site.callback(self, each), step) for each in (self._suspend, self._resume))
-            self._wraps.wrap(owner, name, partial(_between, suspend, resume))
+        for owner, name in self.context.layout.flushes():
+            suspend, resume = (
+                partial(self.context.callback(self, each), step) for each in (self._suspend, self._resume)
+            )
+            self._patcher.wrap(owner, name, partial(_between, suspend, resume))
 
-    def rest(self) -> None:
-        self._wraps.undo()
+    def remove_hooks(self) -> None:
+        self._patcher.undo()
 
     def close(self) -> None:
-        self.rest()
+        self.remove_hooks()
 
     def graph(self, step: Step, graph: Graph) -> None:
-        for call, (entries, last) in graph.doors.items():
-            enter = self.site.callback(self, partial(self._enter, step, call))
+        for call, (entries, last) in graph.boundary_nodes.items():
+            enter = self.context.callback(self, partial(self._enter, step, call))
             for node in entries:
                 node.register_prehook(enter)
-            last.register_hook(self.site.callback(self, partial(self._leave, step, call)))
+            last.register_hook(self.context.callback(self, partial(self._leave, step, call)))
 
     def _enter(self, step: Step, call: LayerCall, gradients: Any) -> None:
         if not step.ended and call not in self._backward:
@@ -96,15 +98,17 @@ class LayerTime(Probe):
         spans, unfinished = self._spans, self._unfinished
         self._reset()
 
-        def finish(reading: Reading) -> None:
+        def finish(metrics: RankMetrics) -> None:
             for key, parts in spans.items():
-                times = reading.layers[key] = {}
+                times = metrics.layers[key] = {}
                 for call, start, end in parts:
                     times[call.layer.name] = times.get(call.layer.name, 0.0) + call.device.elapsed_ms(start, end)
             for name in unfinished:
-                reading.layers["backward_ms"].pop(name, None)
+                metrics.layers["backward_ms"].pop(name, None)
 
-        if self.site.device.times_phases:
-            self.later(step, finish)
+        if self.context.device.times_phases:
+            self.when_readable(step, finish)
         else:
-            self.site.facts.explain(self.keys, f"Times are not measured on {self.site.device.where.type} devices.")
+            self.context.metadata.mark_unavailable(
+                self.keys, f"Times are not measured on {self.context.device.where.type} devices."
+            )

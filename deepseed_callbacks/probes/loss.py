@@ -9,8 +9,8 @@ import torch
 from ..instrument.batch import Batch
 from ..instrument.step import Amount, Step, number
 from ..torch_utils.tensors import first_tensor, version_of
-from ..torch_utils.wrappers import bare
-from .base import Outcome, Probe, Site
+from ..torch_utils.wrappers import unwrap_model
+from .base import MicroBatchResult, Probe, RunContext
 
 _IGNORED_LABEL = -100
 
@@ -23,9 +23,9 @@ class Loss(Probe):
     name = "loss"
     keys = ("train/loss",)
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        self._shifts_labels = any(_is_causal(part) for part in bare(site.layout.model).modules())
+    def __init__(self, context: RunContext) -> None:
+        super().__init__(context)
+        self._shifts_labels = any(_is_causal(part) for part in unwrap_model(context.layout.model).modules())
         self._parts: Parts = []
         # A step's only micro-batch needs no weight, so until one is needed the labels are counted late, if at all.
         self._weighs, self.has_weighed = True, False
@@ -46,10 +46,10 @@ class Loss(Probe):
 
     def _count(self, step: Step, labels: torch.Tensor) -> Amount:
         predicted = labels[:, 1:] if self._shifts_labels else labels
-        return step.keep(torch.count_nonzero(predicted != _IGNORED_LABEL))
+        return step.copy_to_host(torch.count_nonzero(predicted != _IGNORED_LABEL))
 
     def forward_end(self, step: Step, output: Any) -> None:
-        batch = self.site.batch
+        batch = self.context.batch
         if (
             self._labels is None
             and self._uncounted is None
@@ -63,23 +63,23 @@ class Loss(Probe):
             if not per_sample and (labels is None or labels.dim() > 1):
                 self._tokens = batch.tokens(step)
 
-    def abandon(self, step: Step) -> None:
+    def micro_batch_failed(self, step: Step) -> None:
         self._labels = self._uncounted = self._tokens = self._rows = None
 
-    def micro_end(self, step: Step, outcome: Outcome) -> None:
-        if outcome.loss is not None:
-            alone = step.last_micro_batch and not self._parts and self.site.layout.world_size == 1
-            weighs = not (outcome.loss_is_share or alone)
-            self._parts.append((step.keep_number(outcome.loss), self._weight(step, outcome) if weighs else None))
+    def micro_batch_end(self, step: Step, result: MicroBatchResult) -> None:
+        if result.loss is not None:
+            alone = step.last_micro_batch and not self._parts and self.context.layout.world_size == 1
+            weighs = not (result.loss_is_share or alone)
+            self._parts.append((step.read_later(result.loss), self._weight(step, result) if weighs else None))
             self.has_weighed |= weighs
             self._weighs = self.has_weighed
-        self.abandon(step)
+        self.micro_batch_failed(step)
 
-    def _weight(self, step: Step, outcome: Outcome) -> Amount:
+    def _weight(self, step: Step, result: MicroBatchResult) -> Amount:
         if self._uncounted is not None and version_of(self._uncounted[0]) == self._uncounted[1]:
             return self._count(step, self._uncounted[0])
-        given = (self._labels, outcome.tokens, self._tokens, outcome.samples, self._rows, 1.0)
-        return step.keep_number(next(amount for amount in given if amount is not None))
+        given = (self._labels, result.tokens, self._tokens, result.samples, self._rows, 1.0)
+        return step.read_later(next(amount for amount in given if amount is not None))
 
     def take(self) -> Parts:
         parts, self._parts = self._parts, []
@@ -87,7 +87,7 @@ class Loss(Probe):
 
     def step_end(self, step: Step) -> None:
         if parts := self.take():
-            self.later(step, lambda reading: fold(parts, reading.sums))
+            self.when_readable(step, lambda metrics: fold(parts, metrics.sums))
 
 
 def fold(parts: Parts, sums: dict[str, float]) -> None:

@@ -12,7 +12,7 @@ from ..instrument.batch import Batch
 from ..instrument.step import Step
 from ..torch_utils.devices import Device
 from ..torch_utils.wrappers import parameters_of
-from .base import Probe, Site
+from .base import Probe, RunContext
 from .flops import FlopModel, flop_model
 
 PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
@@ -29,14 +29,14 @@ class Mfu(Probe):
     name = "MFU"
     keys = ("throughput/mfu",)
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
+    def __init__(self, context: RunContext) -> None:
+        super().__init__(context)
         self._counts: list[float | None] = []
         self._peak: float | None = None
 
     @cached_property
     def _model(self) -> FlopModel | None:
-        return flop_model(self.site.layout.model)
+        return flop_model(self.context.layout.model)
 
     def forward_begin(self, step: Step, batch: Batch) -> None:
         self._counts.append(self._model.count(batch) if self._model else None)
@@ -48,21 +48,21 @@ class Mfu(Probe):
             self._peak, reason = self._find_peak()
             if self._peak and not counted:
                 reason = "FLOPs are counted only for Hugging Face text and vision transformers."
-            self.site.facts.explain(self.keys, reason)
+            self.context.metadata.mark_unavailable(self.keys, reason)
             self.follow_every_step(bool(self._peak))
         if self._peak and counted:
-            step.reading.sums["ideal_s"] = sum(count or 0 for count in counts) / self._peak
+            step.metrics.sums["ideal_s"] = sum(count or 0 for count in counts) / self._peak
 
     def _find_peak(self) -> tuple[float | None, str | None]:
-        name, known = _card(self.site.device)
+        name, known = _card(self.context.device)
         if not known:
             return None, f"The peak speed of {name} is not known."
-        parameters = parameters_of(self.site.layout.model)
+        parameters = parameters_of(self.context.layout.model)
         sizes: Counter[torch.dtype] = Counter()
         for parameter in parameters:
             if parameter.is_floating_point():
                 sizes[parameter.dtype] += parameter.numel()
-        dtype = self.site.autocast or max(sizes, key=sizes.__getitem__)
+        dtype = self.context.autocast or max(sizes, key=sizes.__getitem__)
         precision = PRECISIONS.get(dtype, str(dtype))
         if precision == "fp32" and torch.backends.cuda.matmul.fp32_precision == "tf32" and peak_flop_s(name, "tf32"):
             precision = "tf32"
@@ -70,4 +70,4 @@ class Mfu(Probe):
         if peak is None:
             return None, f"The peak speed of {name} in {precision} is not known."
         devices = len({parameter.device for parameter in parameters if parameter.device.type not in ("cpu", "meta")})
-        return peak * max(devices, self.site.layout.replicas, 1), None
+        return peak * max(devices, self.context.layout.replicas, 1), None

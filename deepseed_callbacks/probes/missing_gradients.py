@@ -10,12 +10,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ..core.rank_metrics import Reading
+from ..core.rank_metrics import RankMetrics
 from ..instrument.graph import LayerCall
 from ..instrument.step import Step
 from ..sharding.layout import Layout
 from ..torch_utils.tensors import stamp
-from .base import Probe, Site
+from .base import Probe, RunContext
 from .gradients import Gradients
 from .squares import Squares
 
@@ -43,7 +43,7 @@ class _Look:
     squares: Squares
 
 
-class Starved(Probe):
+class MissingGradients(Probe):
     """Looks at every parameter on deep steps, and then at the suspects on every step until they are cleared or named.
 
     Deep steps alone would mislead, since they fall on powers of two and a model may use its heads in turn.
@@ -53,8 +53,8 @@ class Starved(Probe):
     keys = ("no_gradient",)
     deep_only = True  # until there is a suspect
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
+    def __init__(self, context: RunContext) -> None:
+        super().__init__(context)
         self._suspects: dict[str, _Suspect] = {}
         self._fed: set[str] = set()  # have had a gradient
         self._ran: set[str] = set()
@@ -64,12 +64,12 @@ class Starved(Probe):
         self._ran.add(call.layer.name)
 
     def gradients_ready(self, step: Step) -> None:
-        step.notes.setdefault(Starved, {})  # its looks, by optimizer
+        step.notes.setdefault(MissingGradients, {})  # its looks, by optimizer
 
     def update_begin(self, step: Step, optimizer: int) -> None:
-        if Starved not in step.notes:
+        if MissingGradients not in step.notes:
             return
-        layout = self.site.layout
+        layout = self.context.layout
         gradients = layout.gradients(optimizer)
         if not gradients and type(layout) is not Layout:
             return  # an engine may keep them where they cannot be read
@@ -81,28 +81,28 @@ class Starved(Probe):
         then, squares = step.notes.get((Gradients, optimizer), (None, None))
         if then is None or then != stamp(gradients.tensors):  # they have been clipped, or cleared, since backward
             squares = Squares.of(gradients.where([name in layers for name in gradients.names]))
-        step.notes[Starved][optimizer] = _Look(layers, squares)
+        step.notes[MissingGradients][optimizer] = _Look(layers, squares)
 
     def step_end(self, step: Step) -> None:
-        looks, ran, self._ran = list(step.notes.get(Starved, {}).values()), self._ran, set()
+        looks, ran, self._ran = list(step.notes.get(MissingGradients, {}).values()), self._ran, set()
         for look in looks:
-            look.squares.keep(step)
+            look.squares.copy_to_host(step)
 
-        def finish(reading: Reading) -> None:
-            if reading.scalars.get("train/skipped"):
+        def finish(metrics: RankMetrics) -> None:
+            if metrics.scalars.get("train/skipped"):
                 return
             layers: dict[str, str] = {}
             squares: dict[str, float] = {}
             for look in looks:
                 layers.update(look.layers)
                 look.squares.add_to(squares, by_name=True)
-            self._update(reading, layers, squares, ran if step.deep else None)
+            self._update(metrics, layers, squares, ran if step.deep else None)
 
         if looks:
-            self.later(step, finish)
+            self.when_readable(step, finish)
 
     def _update(
-        self, reading: Reading, layers: dict[str, str], squares: dict[str, float], ran: set[str] | None
+        self, metrics: RankMetrics, layers: dict[str, str], squares: dict[str, float], ran: set[str] | None
     ) -> None:
         fed = {name for name, square in squares.items() if square != 0}
         cleared = fed | _excused(layers.keys() - fed, fed, squares)
@@ -112,9 +112,9 @@ class Starved(Probe):
             for name in layers.keys() - cleared - self._suspects.keys():
                 zero = name in squares
                 patience = self._patience(name, zero, called=layers[name] in ran)
-                self._suspects[name] = _Suspect(layers[name], reading.step, patience, zero)
+                self._suspects[name] = _Suspect(layers[name], metrics.step, patience, zero)
         self._fed |= fed
-        moving = reading.scalars.get("train/lr") != 0  # a zero-initialised branch opens only once weights move
+        moving = metrics.scalars.get("train/lr") != 0  # a zero-initialised branch opens only once weights move
         ripe = False
         for name, suspect in list(self._suspects.items()):
             if name in cleared:
@@ -125,7 +125,7 @@ class Starved(Probe):
         self.follow_every_step(any(suspect.steps < suspect.patience for suspect in self._suspects.values()))
         if ripe or (ran is not None and self._reported):
             report = self._report()
-            reading.signals["no_gradient"], self._reported = report, bool(report)
+            metrics.signals["no_gradient"], self._reported = report, bool(report)
 
     def _patience(self, name: str, zero: bool, called: bool) -> int:
         if zero or called:

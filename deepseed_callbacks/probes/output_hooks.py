@@ -10,10 +10,10 @@ from torch import nn
 from torch._C import _is_tracing
 from torch.compiler import is_compiling
 
-from ..torch_utils.hooks import Attachment
+from ..torch_utils.hooks import HookHandle
 from ..torch_utils.tensors import first_tensor
-from ..torch_utils.wrappers import bare
-from .base import Site
+from ..torch_utils.wrappers import unwrap_model
+from .base import RunContext
 
 See = Callable[[str, Any], None]
 
@@ -23,7 +23,7 @@ class _OutputHook:
 
     def __init__(self, layer: str, module: nn.Module, see: See) -> None:
         self.layer, self._module, self._see = layer, module, see
-        self._attachment: Attachment | None = None
+        self._attachment: HookHandle | None = None
         self._id = -1
         self.table: Any = module._forward_hooks
         self.fired = False  # if it never has, a compiler may have traced it, and would recompile at any change
@@ -35,10 +35,10 @@ class _OutputHook:
             self.fired = True
             self._see(self.layer, output)
 
-    def attach(self) -> None:
+    def attach_hooks(self) -> None:
         if self._attachment is None:
             handle = self._module.register_forward_hook(self)
-            self._attachment, self._id = Attachment(handle), handle.id
+            self._attachment, self._id = HookHandle(handle), handle.id
 
     def go_last(self) -> None:
         """Another hook may replace the output, and then that is the layer's output."""
@@ -54,12 +54,12 @@ class _OutputHook:
 class OutputHooks:
     """Calls ``see(layer, output)`` after each call of each layer."""
 
-    def __init__(self, site: Site, see: See) -> None:
-        layers = site.layers
+    def __init__(self, context: RunContext, see: See) -> None:
+        layers = context.layers
         # Any hook switches off an encoder layer's fused kernel, so ours is there only while that layer is training.
         fused = {
             part: module
-            for module in bare(layers.model).modules()
+            for module in unwrap_model(layers.model).modules()
             if isinstance(module, nn.TransformerEncoderLayer)
             for part in module.modules()
         }
@@ -74,7 +74,7 @@ class OutputHooks:
             else:
                 self._lasting.append(hook)
         for hook in self._lasting:
-            hook.attach()
+            hook.attach_hooks()
         self._tables = [hook.table for hook in self._lasting]
 
     def forward_begin(self) -> None:
@@ -83,7 +83,7 @@ class OutputHooks:
                 hook.go_last()
         for hook, encoder in self.passing:
             if encoder.training:
-                hook.attach()
+                hook.attach_hooks()
 
     def forward_end(self) -> None:
         for hook, _ in self.passing:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 
 from ..instrument.step import Step
-from .base import Probe, Site
+from .base import Probe, RunContext
 from .procfs import Counters, Memory
 
 _SPACING_S = 0.2
@@ -25,15 +25,15 @@ class Process(Probe):
     name = "process"
     keys = ("memory_leak",)
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
+    def __init__(self, context: RunContext) -> None:
+        super().__init__(context)
         self._memory = Memory()
         self._follow_thread()
 
     def _follow_thread(self) -> None:
         self._thread, self._schedule = threading.get_ident(), Counters("/proc/thread-self/schedstat")
-        self._last = (self.site.machine.clock(), self._waited_s())
-        self._due = self._last[0] + spacing_s(self.site.layout.world_size)
+        self._last = (self.context.machine.clock(), self._waited_s())
+        self._due = self._last[0] + spacing_s(self.context.layout.world_size)
 
     def _waited_s(self) -> float | None:
         """The time that this thread has spent ready to run but not running."""
@@ -41,14 +41,14 @@ class Process(Probe):
         return times[1] / 1e9 if len(times) > 1 else None
 
     def step_end(self, step: Step) -> None:
-        if (now := self.site.machine.clock()) < self._due:
+        if (now := self.context.machine.clock()) < self._due:
             return
         resident, shared = self._memory.read()
-        step.reading.signals["heap_bytes"] = resident - shared
+        step.metrics.signals["heap_bytes"] = resident - shared
         if self._thread != threading.get_ident():
             self._follow_thread()
             return
         (then, before), waited = self._last, self._waited_s()
-        self._last, self._due = (now, waited), now + spacing_s(self.site.layout.world_size)
+        self._last, self._due = (now, waited), now + spacing_s(self.context.layout.world_size)
         if before is not None and waited is not None:
-            step.reading.signals["waited"] = [waited - before, now - then]
+            step.metrics.signals["waited"] = [waited - before, now - then]

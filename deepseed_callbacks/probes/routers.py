@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..core.rank_metrics import Reading
+from ..core.rank_metrics import RankMetrics
 from ..instrument.graph import in_backward
-from ..instrument.step import Slot, Step
-from ..torch_utils.hooks import Around
-from ..torch_utils.tensors import tensors_in, unobserved
-from ..torch_utils.wrappers import bare, children
-from .base import Probe, Site
+from ..instrument.step import DeferredValue, Step
+from ..torch_utils.hooks import ForwardHooks
+from ..torch_utils.tensors import hidden_from_dispatch_modes, tensors_in
+from ..torch_utils.wrappers import children, unwrap_model
+from .base import Probe, RunContext
 from .gate_stats import by_position
 
 _ROUTER_CLASS = re.compile(r"(Router|TopKGating|MoEGate)$")
@@ -39,7 +39,7 @@ class _Router:
 
 
 def _setting(names: tuple[str, ...], *modules: nn.Module) -> int | None:
-    values = (getattr(bare(module), name, None) for module in modules for name in names)
+    values = (getattr(unwrap_model(module), name, None) for module in modules for name in names)
     return next((value for value in values if isinstance(value, int) and value > 0), None)
 
 
@@ -48,25 +48,25 @@ class Routers(Probe):
     keys = ("router_entropy", "expert_imbalance", "expert_load")
     deep_only = True
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
+    def __init__(self, context: RunContext) -> None:
+        super().__init__(context)
         self._step: Step | None = None
-        self._seen: list[tuple[str, Slot, Slot | None]] = []  # (layer, load, entropy and tokens)
+        self._seen: list[tuple[str, DeferredValue, DeferredValue | None]] = []  # (layer, load, entropy and tokens)
         self._trouble: str | None = None
         found = list(self._find())
         self._any = bool(found)
         self._hooks = [
-            Around(module, lambda args, kwargs: None, site.callback(self, partial(self._after, router)))
+            ForwardHooks(module, lambda args, kwargs: None, context.callback(self, partial(self._after, router)))
             for router, module in found
-            if not site.layers.modules[router.name][1]
+            if not context.layers.modules[router.name][1]
         ]
 
     def _find(self) -> Iterator[tuple[_Router, nn.Module]]:
-        layers = self.site.layers
+        layers = self.context.layers
         for parent_name, (parent, _) in layers.modules.items():
             parts = dict(children(parent))
             for own_name, module in parts.items():
-                if _ROUTER_CLASS.search(type(bare(module)).__name__) or (
+                if _ROUTER_CLASS.search(type(unwrap_model(module)).__name__) or (
                     own_name in _ROUTER_NAMES and "experts" in parts
                 ):
                     name = f"{parent_name}.{own_name}" if parent_name else own_name
@@ -74,24 +74,24 @@ class Routers(Probe):
                         sizes = _setting(_EXPERT_COUNT, module, parent), _setting(_TOP_K, module, parent)
                         yield _Router(name, layer, *sizes), module
 
-    def attach(self, step: Step) -> None:
+    def attach_hooks(self, step: Step) -> None:
         self._step = step
         for hook in self._hooks:
-            hook.attach()
+            hook.attach_hooks()
 
-    def rest(self) -> None:
+    def remove_hooks(self) -> None:
         self._step = None
         for hook in self._hooks:
-            hook.rest()
+            hook.remove_hooks()
 
     def close(self) -> None:
         for hook in self._hooks:
             hook.detach()
 
     def _after(self, router: _Router, output: Any) -> None:
-        training = self.site.batch is not None or torch.is_grad_enabled()
+        training = self.context.batch is not None or torch.is_grad_enabled()
         if self._step is not None and output is not None and training and not in_backward():
-            with unobserved():
+            with hidden_from_dispatch_modes():
                 self._take(self._step, router, [tensor.detach() for tensor in tensors_in(output) if tensor.dim() >= 2])
 
     def _take(self, step: Step, router: _Router, outputs: list[torch.Tensor]) -> None:
@@ -104,7 +104,7 @@ class Routers(Probe):
         if chosen is None or experts is None:
             self._trouble = f"{router.name} does not return its chosen experts, and has no top_k beside it."
             return
-        mask = self.site.batch.mask if self.site.batch else None
+        mask = self.context.batch.mask if self.context.batch else None
         rows = by_position(chosen, mask)
         if rows is None:
             self._trouble = f"The choices of {router.name} do not line up with the attention mask."
@@ -116,17 +116,19 @@ class Routers(Probe):
         entropy = None
         if logits is not None and experts > 1 and (logits := by_position(logits, mask)) is not None:
             nats = torch.special.entr(logits.reshape(-1, experts).float().softmax(-1)).reshape(len(rows), -1).sum(1)
-            entropy = step.keep(torch.stack([nats.where(real != 0, 0).sum() / math.log(experts), real.sum()]))
-        self._seen.append((router.layer, step.keep(load[:experts]), entropy))
+            entropy = step.copy_to_host(torch.stack([nats.where(real != 0, 0).sum() / math.log(experts), real.sum()]))
+        self._seen.append((router.layer, step.copy_to_host(load[:experts]), entropy))
 
     def step_end(self, step: Step) -> None:
         seen, self._seen = self._seen, []
-        self.site.facts.explain(self.keys, self._trouble or (None if seen else _HIDDEN if self._any else _NONE))
+        self.context.metadata.mark_unavailable(
+            self.keys, self._trouble or (None if seen else _HIDDEN if self._any else _NONE)
+        )
         if seen:
-            self.later(step, partial(_record, seen))
+            self.when_readable(step, partial(_record, seen))
 
 
-def _record(seen: list[tuple[str, Slot, Slot | None]], reading: Reading) -> None:
+def _record(seen: list[tuple[str, DeferredValue, DeferredValue | None]], metrics: RankMetrics) -> None:
     loads: dict[str, list[float]] = {}
     entropies: dict[str, list[list[float]]] = {}
     for layer, load, entropy in seen:
@@ -137,8 +139,8 @@ def _record(seen: list[tuple[str, Slot, Slot | None]], reading: Reading) -> None
                 entropies.setdefault(layer, []).append(entropy.values)
     for layer, counts in loads.items():
         if total := sum(counts):
-            reading.bins.setdefault("expert_load", {})[layer] = tuple(counts)
-            reading.layers.setdefault("expert_imbalance", {})[layer] = max(counts) * len(counts) / total
+            metrics.bins.setdefault("expert_load", {})[layer] = tuple(counts)
+            metrics.layers.setdefault("expert_imbalance", {})[layer] = max(counts) * len(counts) / total
             if parts := entropies.get(layer):
                 mean = sum(part[0] for part in parts) / sum(part[1] for part in parts)
-                reading.layers.setdefault("router_entropy", {})[layer] = mean
+                metrics.layers.setdefault("router_entropy", {})[layer] = mean

@@ -18,7 +18,7 @@ _RESHAPES = {
 _MIXES = {"matmul", "__matmul__", "bmm", "baddbmm", "einsum", "softmax", "scaled_dot_product_attention"}
 
 
-class SigmoidWatch(TorchFunctionMode):
+class SigmoidRecorder(TorchFunctionMode):
     """Sees every torch call while it is entered, and changes none.
 
     A gate is a sigmoid that multiplies something other than its own input, after the last mixing of positions. That

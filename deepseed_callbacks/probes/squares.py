@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..instrument.step import Slot, Step
+from ..instrument.step import DeferredValue, Step
 from ..sharding.shards import Shard, Shards
 from ..torch_utils.tensors import norms, real_values
 
@@ -35,7 +35,7 @@ class Squares:
     def __init__(self) -> None:
         self._owners: list[tuple[Sequence[str], Sequence[str], Sequence[float]]] = []
         self._norms: list[torch.Tensor] = []
-        self._slots: list[Slot] = []
+        self._slots: list[DeferredValue] = []
 
     @classmethod
     def of(cls, shards: Shards) -> Squares:
@@ -54,8 +54,8 @@ class Squares:
     def __bool__(self) -> bool:
         return bool(self._owners)
 
-    def keep(self, step: Step) -> Squares:
-        self._slots += map(step.keep, self._norms)
+    def copy_to_host(self, step: Step) -> Squares:
+        self._slots += map(step.copy_to_host, self._norms)
         self._norms = []
         return self
 

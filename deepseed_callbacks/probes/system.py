@@ -9,7 +9,7 @@ from importlib import import_module
 from ..core.worker import Worker
 from ..instrument.step import Step
 from . import nvml
-from .base import Probe, Site
+from .base import Probe, RunContext
 from .procfs import Memory
 
 _PERIOD_S = 1.0
@@ -19,11 +19,11 @@ _SHORTEST_CPU_WINDOW_S = 0.2  # the system counts CPU time in hundredths of a se
 class _Poller(Worker[None]):
     """Refers to no model, so that a forgotten monitor can be collected."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, context: RunContext) -> None:
         super().__init__("system", 1, _PERIOD_S)
         self.sample: dict[str, float] | None = None
-        self._facts, self._guard = site.facts, site.guard
-        self._where, self._uuid = site.device.where, site.device.describe().get("uuid")
+        self._metadata, self._guard = context.metadata, context.guard
+        self._where, self._uuid = context.device.where, context.device.describe().get("uuid")
         self._gpu: nvml.Gpu | None = None
         self._memory = Memory()
         self._cpu = (time.monotonic(), time.process_time())
@@ -34,12 +34,12 @@ class _Poller(Worker[None]):
 
     def _open_gpu(self) -> None:
         if self._uuid is None:
-            self._facts.explain(nvml.KEYS, "The model is not on an NVIDIA GPU.")
+            self._metadata.mark_unavailable(nvml.KEYS, "The model is not on an NVIDIA GPU.")
             return
         try:
             self._gpu = nvml.Gpu(import_module("pynvml"), self._uuid, self._where.index or 0)
         except ImportError:
-            self._facts.explain(nvml.KEYS, "The nvidia-ml-py package is not installed.")
+            self._metadata.mark_unavailable(nvml.KEYS, "The nvidia-ml-py package is not installed.")
 
     def handle(self, items: list[None]) -> None:
         sample: dict[str, float] = {}
@@ -57,7 +57,7 @@ class _Poller(Worker[None]):
         if self._gpu is not None:
             sample.update(self._gpu.read())
             for key, reason in self._gpu.failures.items():
-                self._facts.explain([key], reason)
+                self._metadata.mark_unavailable([key], reason)
 
     def end(self) -> None:
         if self._gpu is not None:
@@ -70,25 +70,25 @@ class System(Probe):
     name = "system"
     keys = (*nvml.KEYS, "host/cpu", "host/ram_bytes")
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
+    def __init__(self, context: RunContext) -> None:
+        super().__init__(context)
         self._start()
 
     def _start(self) -> None:
-        self._device = self.site.device
-        self._poller = _Poller(self.site)
+        self._device = self.context.device
+        self._poller = _Poller(self.context)
         self._poller.start()
         self._stop = weakref.finalize(self, self._poller.stop)
-        self.site.workers.append(self._poller)
+        self.context.workers.append(self._poller)
 
     def step_end(self, step: Step) -> None:
-        if self._device is not self.site.device:  # the model was moved after it was watched
+        if self._device is not self.context.device:  # the model was moved after it was watched
             self.close()
-            self.site.facts.explain(nvml.KEYS, None)
+            self.context.metadata.mark_unavailable(nvml.KEYS, None)
             self._start()
         if sample := self._poller.sample:
             self._poller.sample = None
-            step.reading.scalars.update(sample)
+            step.metrics.scalars.update(sample)
 
     def close(self) -> None:
         self._stop()

@@ -11,7 +11,7 @@ from torch._C import _len_torch_dispatch_stack
 from torch._C._functorch import is_functorch_wrapped_tensor
 
 from ..instrument.step import Step
-from ..torch_utils.tensors import main_output, unobserved
+from ..torch_utils.tensors import hidden_from_dispatch_modes, main_output
 
 _WIDE = (torch.float32, torch.bfloat16)  # bf16 has fp32's range, and a CPU would copy it to cast
 _MOST = 50_000  # reached only when forwards go on and no step ever ends
@@ -27,7 +27,7 @@ def total(output: Any) -> torch.Tensor | None:
     ):
         # The usual case, which every layer pays for on every step.
         return (output.detach() if output.requires_grad else output).sum()
-    with unobserved():
+    with hidden_from_dispatch_modes():
         values = main_output(output)
         if values is None or values.element_size() == 1:
             return None
@@ -80,10 +80,10 @@ class Sums:
     def end_pass(self) -> None:
         self._starts.add(len(self._layers))
 
-    def keep(self, step: Step) -> Table:
+    def copy_to_host(self, step: Step) -> Table:
         """Send them to the host with the step, and start again."""
         if not self._layers:
             return _NOTHING
-        table = Table(self._layers, self._starts, step.keep_each(self._sums))
+        table = Table(self._layers, self._starts, step.copy_scalars_to_host(self._sums))
         self._reset()
         return table

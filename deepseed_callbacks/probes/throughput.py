@@ -8,10 +8,10 @@ from functools import partial
 
 import torch
 
-from ..core.rank_metrics import Reading
+from ..core.rank_metrics import RankMetrics
 from ..instrument.batch import Batch
 from ..instrument.step import Amount, Step, number
-from .base import Outcome, Probe, Site
+from .base import MicroBatchResult, Probe, RunContext
 
 Counts = Sequence[dict[str, list[Amount]]]  # for each micro-batch: its "samples", "tokens" and "positions"
 
@@ -28,8 +28,8 @@ class Throughput(Probe):
     name = "throughput"
     keys = ("throughput/samples_per_s", "throughput/tokens_per_s", "throughput/padding_fraction", "progress/tokens")
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
+    def __init__(self, context: RunContext) -> None:
+        super().__init__(context)
         self.micro: dict[str, list[Amount]] = {}  # the counts of the micro-batch under way
         self._tokens_so_far = 0.0
         self._micros: list[dict[str, list[Amount]]] = []
@@ -43,20 +43,20 @@ class Throughput(Probe):
             )
             self.micro["samples"] = [batch.rows]
             if packed and starts is not None:
-                self.micro["samples"] = [step.keep(torch.count_nonzero(starts == 0).clamp(min=1))]
+                self.micro["samples"] = [step.copy_to_host(torch.count_nonzero(starts == 0).clamp(min=1))]
         if (tokens := batch.tokens(step)) is not None:
             self.micro.setdefault("tokens", []).append(tokens)
             self.micro.setdefault("positions", []).append(batch.positions)
 
-    def abandon(self, step: Step) -> None:
+    def micro_batch_failed(self, step: Step) -> None:
         self.micro = {}
 
-    def micro_end(self, step: Step, outcome: Outcome) -> None:
+    def micro_batch_end(self, step: Step, result: MicroBatchResult) -> None:
         micro, self.micro = self.micro, {}
-        if outcome.samples is not None:
-            micro["samples"] = [step.keep_number(outcome.samples)]
-        if outcome.tokens is not None:
-            micro["tokens"] = [step.keep_number(outcome.tokens)]
+        if result.samples is not None:
+            micro["samples"] = [step.read_later(result.samples)]
+        if result.tokens is not None:
+            micro["tokens"] = [step.read_later(result.tokens)]
         self._micros.append(micro)
 
     def take(self) -> Counts:
@@ -68,14 +68,14 @@ class Throughput(Probe):
         if step.deep:
             for kind, (keys, reason) in _UNKNOWN.items():
                 if not micros or not all(kind in micro for micro in micros):
-                    self.site.facts.explain(keys, reason)
-        self.later(step, partial(self._finish, micros))
+                    self.context.metadata.mark_unavailable(keys, reason)
+        self.when_readable(step, partial(self._finish, micros))
 
-    def _finish(self, micros: Counts, reading: Reading) -> None:
-        add_up(micros, reading.sums)
-        if self.site.layout.world_size > 1:  # from which rank 0 makes up for a step that came late
-            self._tokens_so_far += reading.sums.get("tokens", math.nan)
-            reading.sums["tokens_so_far"] = self._tokens_so_far
+    def _finish(self, micros: Counts, metrics: RankMetrics) -> None:
+        add_up(micros, metrics.sums)
+        if self.context.layout.world_size > 1:  # from which rank 0 makes up for a step that came late
+            self._tokens_so_far += metrics.sums.get("tokens", math.nan)
+            metrics.sums["tokens_so_far"] = self._tokens_so_far
 
 
 def add_up(micros: Counts, sums: dict[str, float]) -> None:

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..core.rank_metrics import OUTSIDE, Reading
+from ..core.rank_metrics import OUTSIDE, RankMetrics
 from ..instrument.step import Step
 from ..sharding.shards import Shards
 from ..torch_utils.tensors import flat, norms
-from .base import NO_UPDATE, Probe, Site
+from .base import NO_UPDATE, Probe, RunContext
 from .squares import Squares, alike
 from .update_sampling import Plan, plans
 
@@ -35,13 +35,13 @@ class Weights(Probe):
     keys = ("weight_norm", "update_ratio")
     deep_only = True
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
+    def __init__(self, context: RunContext) -> None:
+        super().__init__(context)
         self._before: dict[int, _Before] = {}
         self._measured: dict[int, tuple[Squares, Squares]] = {}  # of each optimizer's latest update
 
     def _shards(self, optimizer: int) -> Shards:
-        shards = self.site.layout.weights(optimizer)
+        shards = self.context.layout.weights(optimizer)
         return shards.where([layer != OUTSIDE for layer in shards.layers]) if OUTSIDE in shards.layers else shards
 
     def update_begin(self, step: Step, optimizer: int) -> None:
@@ -51,8 +51,8 @@ class Weights(Probe):
         outlines = tuple(
             (tuple(group.layers), tuple(map(Tensor.numel, group.tensors)), tuple(group.shares)) for group in groups
         )
-        current = self.site.layout.whole and all(isinstance(group.tensors[0], nn.Parameter) for group in groups)
-        before = _Before(Squares(), groups if current else None, [], plans(outlines, len(self.site.layers.names)))
+        current = self.context.layout.whole and all(isinstance(group.tensors[0], nn.Parameter) for group in groups)
+        before = _Before(Squares(), groups if current else None, [], plans(outlines, len(self.context.layers.names)))
         for group, plan in zip(groups, before.plans, strict=True):
             before.norms.take(norms(group.tensors, rough=True), group.layers, group.shares)
             before.samples.append(_sample(group.tensors, plan))
@@ -67,17 +67,17 @@ class Weights(Probe):
             new = _sample(group.tensors, plan)
             change = new.to(torch.promote_types(old.dtype, torch.float32)).sub_(old)
             changes.take(norms(change.split_with_sizes(plan.sizes), rough=True), plan.layers, plan.shares)
-            step.reading.estimated += plan.estimated
-        self._measured[optimizer] = (before.norms.keep(step), changes.keep(step))
+            step.metrics.estimated += plan.estimated
+        self._measured[optimizer] = (before.norms.copy_to_host(step), changes.copy_to_host(step))
 
     def step_end(self, step: Step) -> None:
         measured, self._measured, self._before = self._measured, {}, {}
-        if self.site.layout.limit or not measured:
-            self.site.facts.explain(self.keys, self.site.layout.limit or NO_UPDATE)
+        if self.context.layout.limit or not measured:
+            self.context.metadata.mark_unavailable(self.keys, self.context.layout.limit or NO_UPDATE)
 
-        def finish(reading: Reading) -> None:
+        def finish(metrics: RankMetrics) -> None:
             for weights, updates in measured.values():
-                weights.add_to(reading.squares.setdefault("weight", {}))
-                updates.add_to(reading.squares.setdefault("update", {}))
+                weights.add_to(metrics.squares.setdefault("weight", {}))
+                updates.add_to(metrics.squares.setdefault("update", {}))
 
-        self.later(step, finish)
+        self.when_readable(step, finish)

@@ -48,7 +48,7 @@ class Unreadable(Layout):
         super().__init__(layout.model, layout.optimizers, layout.layers, None, layout.world_size)
         self.limit = self.comm_limit = reason
 
-    def holdings(self) -> Any:
+    def state_tensors(self) -> Any:
         raise NotImplementedError(self.limit)
 
     def sizes(self) -> list[tuple[int, bool]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..torch_utils.wrappers import bare, is_a
+from ..torch_utils.wrappers import is_a, unwrap_model
 from .layout import Layout, modules_that_are
 from .shards import Shard, Shards
 from .theory import theory
@@ -29,7 +29,7 @@ class FsdpLayout(Layout):
         self._shares: dict[int, float] = {}
         self._names: dict[int, list[str]] = {}  # of the parameters inside each flat one
         self._sharded_parameters: list[torch.Tensor] = []
-        module_names = {id(bare(module)): name for name, (module, _) in self.layers.modules.items()}
+        module_names = {id(unwrap_model(module)): name for name, (module, _) in self.layers.modules.items()}
         for handle in self._handles:
             flat = handle.flat_param
             for parameter in (flat, *(flat._params or ())):

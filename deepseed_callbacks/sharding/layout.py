@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..torch_utils.hooks import Wraps
+from ..torch_utils.hooks import MethodPatcher
 from ..torch_utils.layers import LayerMap
 from ..torch_utils.tensors import GRADIENT, tensors_in
 from ..torch_utils.wrappers import chain, is_a, parameters_of
@@ -58,7 +58,7 @@ class Layout:
         if self.world_size > 1:
             self.limit = "The model is not under DDP, FSDP or DeepSpeed, so its gradients are not averaged over ranks."
 
-    def hook(self, wraps: Wraps, guarded: Callable[..., None]) -> None:
+    def hook(self, patcher: MethodPatcher, guarded: Callable[..., None]) -> None:
         """Wrap whatever must be seen as it happens. ``guarded(work)`` runs our code there."""
 
     def describe(self) -> dict[str, Any] | None:
@@ -135,7 +135,7 @@ class Layout:
         """Flags, any of which means that the loss scaler skipped the step that is ending."""
         return self.scaler.overflows() if self.scaler else ()
 
-    def holdings(self) -> Iterator[tuple[str, list[torch.Tensor]]]:
+    def state_tensors(self) -> Iterator[tuple[str, list[torch.Tensor]]]:
         """The tensors of training state, by category. A storage counts for the first that names it."""
         parameters = self.parameters()
         for index in range(len(self.optimizers)):

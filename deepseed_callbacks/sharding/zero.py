@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..torch_utils.hooks import Wraps
+from ..torch_utils.hooks import MethodPatcher
 from ..torch_utils.tensors import size_of, storages, tensors_in
 from ..torch_utils.wrappers import is_a
 from .layout import Layout
@@ -87,7 +87,7 @@ class ZeroLayout(Layout):
     def sizes(self) -> list[tuple[int, bool]]:
         return [(getattr(each, "ds_numel", each.numel()), each.requires_grad) for each in self.engine.parameters()]
 
-    def holdings(self) -> Iterator[tuple[str, list[torch.Tensor]]]:
+    def state_tensors(self) -> Iterator[tuple[str, list[torch.Tensor]]]:
         zero, partitions = self._zero, self._partitions
         if self._stage and type(partitions) is Partitions:
             raise NotImplementedError(self.limit)
@@ -107,14 +107,14 @@ class ZeroLayout(Layout):
         for category, held in holders.items():
             yield "optimizer" if category == "staging" else category, tensors_in(held)
 
-    def hook(self, wraps: Wraps, guarded: Callable[..., None]) -> None:
+    def hook(self, patcher: MethodPatcher, guarded: Callable[..., None]) -> None:
         def release(original: Any, *args: Any) -> Any:
             guarded(self._weigh_buckets)
             return original(*args)
 
         self._sees_buckets = self._stage == 3 or hasattr(self._zero, "_release_ipg_buffers")
         if self._stage in (1, 2) and self._sees_buckets:  # they hold their buckets only during backward
-            wraps.wrap(self._zero, "_release_ipg_buffers", release)
+            patcher.wrap(self._zero, "_release_ipg_buffers", release)
 
     def _weigh_buckets(self) -> None:
         self._bucket_bytes = max(self._bucket_bytes, size_of(storages(tensors_in(self._partitions.buckets()))))

@@ -37,7 +37,7 @@ def _logs_to_a_tracker(host: Any) -> bool:
 
 
 def make_sinks(choices: str | Sequence[str | Sink], trackers: Sequence[Any]) -> list[Sink]:
-    """Called on rank 0's training thread as a run starts. ``trackers`` are the framework's own, as in `Host`."""
+    """Called on rank 0's training thread as a run starts. ``trackers`` are the framework's own loggers."""
     # A list may still grow. The Trainer's callbacks do not, and most of them would keep the model alive.
     hosts = trackers if isinstance(trackers, list) else tuple(filter(_logs_to_a_tracker, trackers))
     if choices == "auto":

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..core.guard import Guard
-from ..core.metadata import Facts
+from ..core.metadata import RunMetadata
 from ..core.schema import Record
 from ..core.sink import Sink
 from .choose import is_built_in, make_sinks
@@ -32,13 +32,15 @@ class SinkGroup:
         """A new group with the built-in sinks. They can be opened again after a run's end; the user's own cannot."""
         return SinkGroup(tuple(filter(is_built_in, self._sinks)))
 
-    def prepare(self, meta: Mapping[str, Any], guard: Guard, facts: Facts, catch_up: Callable[[float], None]) -> None:
+    def prepare(
+        self, meta: Mapping[str, Any], guard: Guard, metadata: RunMetadata, catch_up: Callable[[float], None]
+    ) -> None:
         """Called on the training thread as the run starts.
 
         ``catch_up(seconds)`` is a bound method that waits until the records of all ended steps have been sent here.
         """
-        self._guard, self._facts = guard, facts
-        context = (meta, guard, facts)
+        self._guard, self._metadata = guard, metadata
+        context = (meta, guard, metadata)
         self._workers = [
             Relay(sink, *context, catch_up) if isinstance(sink, Tracker) else SinkWorker(sink, *context)
             for sink in self._sinks
@@ -83,7 +85,7 @@ class SinkGroup:
             worker.finish(deadline)
         for worker in self._workers:
             if not worker.join(deadline):
-                self._facts.count_dropped(worker.name, worker.unfinished)
+                self._metadata.count_dropped(worker.name, worker.unfinished)
                 self._guard.warn(
                     f"the sink {worker.name} did not finish in time: {worker.unfinished} records are unsent. "
                     "The run log has them all."

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..core.guard import Guard
-from ..core.metadata import Facts
+from ..core.metadata import RunMetadata
 from ..core.schema import Record
 from .courier import Courier
 from .feed import Feed
@@ -30,10 +30,15 @@ class Relay(SinkWorker):
     """Has no inbox to overflow: what it has not kept up with, it reads from the run log."""
 
     def __init__(
-        self, sink: Tracker, meta: Mapping[str, Any], guard: Guard, facts: Facts, catch_up: Callable[[float], None]
+        self,
+        sink: Tracker,
+        meta: Mapping[str, Any],
+        guard: Guard,
+        metadata: RunMetadata,
+        catch_up: Callable[[float], None],
     ) -> None:
         """``catch_up`` is a method that waits, some seconds at most, for all ended steps to be sent here."""
-        super().__init__(sink, meta, guard, facts)
+        super().__init__(sink, meta, guard, metadata)
         self._catch_up = weakref.WeakMethod(catch_up)  # the tracker keeps this relay, and outlives the run
         self._tracker = sink
         self._feed = Feed()
@@ -99,7 +104,7 @@ class Relay(SinkWorker):
         super().join(deadline)
         title, unsent = self._tracker.title, self.unfinished
         if unsent:
-            self._facts.count_dropped(self.name, unsent)
+            self._metadata.count_dropped(self.name, unsent)
         if unsent or (self.wanted and self._feed.total and not self._whole):
             lacking = f"{unsent} records are unsent" if unsent else "the last charts are unsent"
             command = f"deepseed sync {shlex.quote(self._meta['log_dir'])} --to {self._tracker.key}"
@@ -138,7 +143,7 @@ class Relay(SinkWorker):
             self._courier = Courier(self._tracker, self._meta, self._guard, self._feed)
         courier = self._courier
         if self._stopping or self._called:
-            failed = None if self._is_annex else self._facts.snapshot().get("state") == "failed"
+            failed = None if self._is_annex else self._metadata.snapshot().get("state") == "failed"
             try:
                 self._whole = courier.complete(self._deadline, failed, charts=not self._is_annex)
             finally:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..core.guard import Guard
-from ..core.metadata import Facts
+from ..core.metadata import RunMetadata
 from ..core.schema import Record
 from ..core.sink import Sink
 from ..core.worker import Worker
@@ -17,10 +17,10 @@ _PERIOD_S = 3.0
 
 
 class SinkWorker(Worker[Record]):
-    def __init__(self, sink: Sink, meta: Mapping[str, Any], guard: Guard, facts: Facts) -> None:
+    def __init__(self, sink: Sink, meta: Mapping[str, Any], guard: Guard, metadata: RunMetadata) -> None:
         self.name = type(sink).__name__
         super().__init__(self.name, _CAPACITY, _PERIOD_S)
-        self._sink, self._meta, self._guard, self._facts = sink, meta, guard, facts
+        self._sink, self._meta, self._guard, self._metadata = sink, meta, guard, metadata
         self._topic = getattr(sink, "topic", None) if is_built_in(sink) else None
         self._topic = self._topic or f"the sink {self.name}"
         # Waking a thread costs as much as ten records, so a patient sink is woken only for an alert.
@@ -32,7 +32,7 @@ class SinkWorker(Worker[Record]):
             self._drop()
 
     def _drop(self) -> None:
-        self._facts.count_dropped(self.name)
+        self._metadata.count_dropped(self.name)
         self._guard.warn(f"the sink {self.name} cannot keep up, and is missing records. The run log has them all.")
 
     def finish(self, deadline: float) -> None:
@@ -50,7 +50,7 @@ class SinkWorker(Worker[Record]):
         write, attempt, topic = self._sink.write, self._guard.attempt, str(self._topic)
         for record in items:
             if not self._opened or attempt(topic, write, record, hold=True):
-                self._facts.count_dropped(self.name)
+                self._metadata.count_dropped(self.name)
             self.count_done += 1
         if self._opened and items:
             self._call("flush")

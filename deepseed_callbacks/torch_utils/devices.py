@@ -11,25 +11,25 @@ import torch
 from ..core.hardware import host_memory_bytes, host_name
 
 Clock = Callable[[], float]  # seconds, monotonic
-Mark = Any  # a point on one device's clock, meaningful only to that device
+TimingEvent = Any  # a point on one device's clock, meaningful only to that device
 
 
 class Device:
     """The CPU, whose work is done when the call returns."""
 
     times_phases = True
-    runs_ahead = False  # whether calls return before their work is done
+    is_async = False  # whether calls return before their work is done
 
     def __init__(self, where: torch.device, clock: Clock) -> None:
         self.where = where
         self.kind = where.type
-        self.mark: Callable[[], Mark] = clock
+        self.mark: Callable[[], TimingEvent] = clock
 
-    def reached(self, mark: Mark) -> bool:
+    def reached(self, mark: TimingEvent) -> bool:
         """Whether the device has done all that was asked of it before ``mark``."""
         return True
 
-    def elapsed_ms(self, start: Mark, end: Mark) -> float:
+    def elapsed_ms(self, start: TimingEvent, end: TimingEvent) -> float:
         """The time between two marks, both reached."""
         return float(end - start) * 1000
 
@@ -68,7 +68,7 @@ def _pinned(size: int, dtype: torch.dtype) -> torch.Tensor:
 class CudaDevice(Device):
     """A GPU, timed by events on its current stream and read through pinned buffers."""
 
-    runs_ahead = True
+    is_async = True
 
     def __init__(
         self, where: torch.device, clock: Clock, cuda: Any = torch.cuda, pinned: Callable[..., Any] = _pinned
@@ -78,15 +78,15 @@ class CudaDevice(Device):
         self._pinned = pinned
         self.mark = self._record
 
-    def _record(self) -> Mark:
+    def _record(self) -> TimingEvent:
         event = self._cuda.Event(enable_timing=True)
         event.record(self._cuda.current_stream(self.where))
         return event
 
-    def reached(self, mark: Mark) -> bool:
+    def reached(self, mark: TimingEvent) -> bool:
         return bool(mark.query())
 
-    def elapsed_ms(self, start: Mark, end: Mark) -> float:
+    def elapsed_ms(self, start: TimingEvent, end: TimingEvent) -> float:
         return float(start.elapsed_time(end))
 
     def fetch(self, packed: torch.Tensor) -> torch.Tensor:
@@ -106,12 +106,12 @@ class CudaDevice(Device):
 
     def describe(self) -> dict[str, Any]:
         properties = self._cuda.get_device_properties(self.where)
-        facts = {"device": str(self.where), "name": properties.name}
+        metadata = {"device": str(self.where), "name": properties.name}
         if properties.total_memory:
-            facts["memory_bytes"] = properties.total_memory
+            metadata["memory_bytes"] = properties.total_memory
         if getattr(properties, "uuid", None) is not None:
-            facts["uuid"] = str(properties.uuid)
-        return facts
+            metadata["uuid"] = str(properties.uuid)
+        return metadata
 
 
 class Machine:

@@ -19,12 +19,12 @@ from .tensors import tensors_in
 
 _MOST_EXITS = 16  # a model may also return every hidden state
 
-# True while `torch.compile` takes up each function that is called. Asking is far cheaper than `eagerly`.
-compiler_listens: Callable[[], object] = get_eval_frame_callback
+# True while `torch.compile` takes up each function that is called. Asking is far cheaper than `call_uncompiled`.
+compiler_is_active: Callable[[], object] = get_eval_frame_callback
 
 
 @torch.compiler.disable
-def eagerly(work: Callable[..., Any], *args: Any) -> Any:
+def call_uncompiled(work: Callable[..., Any], *args: Any) -> Any:
     """Call ``work`` with the compiler off, so that it does not try to compile our code."""
     return work(*args)
 
@@ -44,13 +44,13 @@ class Hook:
         if is_compiling() or caller is not self._owner or _is_tracing():
             return
         self.fired |= is_grad_enabled()  # an eager evaluation says nothing of how training runs
-        if compiler_listens():
-            eagerly(self._work, *args)
+        if compiler_is_active():
+            call_uncompiled(self._work, *args)
         else:
             self._work(*args)
 
 
-def exits(output: Any) -> list[Any]:
+def output_nodes(output: Any) -> list[Any]:
     """The autograd nodes by which a backward can reach a model's first few outputs."""
     nodes: list[Any] = []
     for tensor in tensors_in(output):
@@ -85,7 +85,7 @@ class _Hidden:
         return OrderedDict, (), None, None, iter(kept)
 
 
-class Attachment:
+class HookHandle:
     """A registered module hook, which can be taken out and put back without registering it anew."""
 
     def __init__(self, handle: RemovableHandle) -> None:
@@ -122,7 +122,7 @@ class Attachment:
                 vars(hidden.table).pop("__reduce_ex__", None)
 
 
-class Around:
+class ForwardHooks:
     """Calls ``before(args, kwargs)`` and ``after(output)`` around a module's calls, while attached.
 
     ``after`` also runs, with None, when the forward raises.
@@ -132,27 +132,27 @@ class Around:
         self.module = module
         self._before = Hook(module, before)
         self._after = Hook(module, lambda args, output: after(output))
-        self._attachments: list[Attachment] = []
+        self._attachments: list[HookHandle] = []
         self._resting = False
 
     @property
     def fired(self) -> bool:
         return self._before.fired
 
-    def attach(self) -> None:
+    def attach_hooks(self) -> None:
         tables = (self.module._forward_pre_hooks, self.module._forward_hooks)
-        if not all(map(Attachment.belongs_in, self._attachments, tables)):  # the module has been given new ones
+        if not all(map(HookHandle.belongs_in, self._attachments, tables)):  # the module has been given new ones
             self.detach()
         if not self._attachments:
             before = self.module.register_forward_pre_hook(self._before, with_kwargs=True, prepend=True)
-            self._attachments.append(Attachment(before))
-            self._attachments.append(Attachment(self.module.register_forward_hook(self._after, always_call=True)))
+            self._attachments.append(HookHandle(before))
+            self._attachments.append(HookHandle(self.module.register_forward_hook(self._after, always_call=True)))
         elif self._resting:
             self._attachments[0].resume(first=True)
             self._attachments[1].resume()
         self._resting = False
 
-    def rest(self) -> None:
+    def remove_hooks(self) -> None:
         """Take the hooks out, unless they have never run: then a compiler may have traced them, and would recompile."""
         if self._before.fired:
             self._resting = True
@@ -164,7 +164,7 @@ class Around:
             self._attachments.pop().remove()
 
 
-class Wraps:
+class MethodPatcher:
     """Methods wrapped on single objects, and the way back."""
 
     def __init__(self) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..core.rank_metrics import OUTSIDE
 from ..core.suggest import suggest
-from .wrappers import bare, children, descendants, is_a
+from .wrappers import children, descendants, is_a, unwrap_model
 
 _STAGE_CONTENTS = ("layers", "blocks", "resnets")
 
@@ -49,7 +49,7 @@ class LayerMap:
         self._name_set = set(self.names)
         self._parameter_names: dict[int, str] = {}
         for name, (module, _) in self.modules.items():
-            for own_name, parameter in bare(module).named_parameters(recurse=False):
+            for own_name, parameter in unwrap_model(module).named_parameters(recurse=False):
                 self._parameters.append(parameter)
                 self._parameter_names.setdefault(id(parameter), f"{name}.{own_name}" if name else own_name)
 
@@ -92,7 +92,7 @@ class LayerMap:
 def has_forward(module: nn.Module) -> bool:
     if is_a(module, "ScriptModule"):
         return hasattr(module, "forward")
-    return type(bare(module)).forward is not nn.Module.forward or "forward" in vars(module)
+    return type(unwrap_model(module)).forward is not nn.Module.forward or "forward" in vars(module)
 
 
 def _callable_parts(modules: list[tuple[str, nn.Module]]) -> Iterator[tuple[str, nn.Module | nn.Parameter]]:
@@ -105,7 +105,7 @@ def _callable_parts(modules: list[tuple[str, nn.Module]]) -> Iterator[tuple[str,
 
 
 def _is_stack(module: nn.Module) -> bool:
-    module = bare(module)
+    module = unwrap_model(module)
     if isinstance(module, nn.ModuleDict):
         return len(module) > 0 and all(key.isdigit() for key in module)
     return isinstance(module, nn.ModuleList | nn.Sequential) and not is_a(module, "ParametrizationList")
@@ -120,7 +120,7 @@ def _has_parameters(module: nn.Module) -> bool:
 
 def _is_stack_of_blocks(module: nn.Module) -> bool:
     """Whether it holds modules of one class, each made of smaller ones."""
-    blocks = [bare(child) for _, child in children(module)]
+    blocks = [unwrap_model(child) for _, child in children(module)]
     return _is_stack(module) and len({type(block) for block in blocks}) == 1 and all(map(children, blocks))
 
 
@@ -133,9 +133,9 @@ def _is_stage(module: nn.Module) -> bool:
 
 def _is_backbone(module: nn.Module, stack: nn.Module) -> bool:
     """Whether a member of an `nn.Sequential` is a whole model, with blocks of its own."""
-    alike = [child for _, child in children(stack) if type(bare(child)) is type(bare(module))]
+    alike = [child for _, child in children(stack) if type(unwrap_model(child)) is type(unwrap_model(module))]
     return (
-        isinstance(bare(stack), nn.Sequential)
+        isinstance(unwrap_model(stack), nn.Sequential)
         and len(alike) == 1 < len(children(stack))
         and any(_is_stack_of_blocks(part) and len(children(part)) > 1 for part in module.modules())
     )
@@ -147,7 +147,7 @@ def _find(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module | nn.Pa
         yield name, module
         return
     prefix = f"{name}." if name else ""
-    for parameter_name, parameter in bare(module).named_parameters(recurse=False):
+    for parameter_name, parameter in unwrap_model(module).named_parameters(recurse=False):
         if parameter_name != "_flat_param":
             yield prefix + parameter_name, parameter
     in_stack = _is_stack(module)

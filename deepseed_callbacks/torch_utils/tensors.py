@@ -83,7 +83,7 @@ def stamp(tensors: Sequence[torch.Tensor]) -> list[Any]:
         return [*map(id, tensors), *map(version_of, tensors)]
 
 
-def unobserved() -> AbstractContextManager[Any]:
+def hidden_from_dispatch_modes() -> AbstractContextManager[Any]:
     """Hide our operations from dispatch modes: selective checkpointing replays saved results by position."""
     if _len_torch_dispatch_stack() and any(not mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack()):
         return _disable_current_modes()

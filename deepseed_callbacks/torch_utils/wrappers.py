@@ -46,7 +46,7 @@ def chain(module: nn.Module) -> list[nn.Module]:
     return [module]
 
 
-def bare(module: nn.Module) -> nn.Module:
+def unwrap_model(module: nn.Module) -> nn.Module:
     return chain(module)[-1]
 
 
@@ -75,13 +75,13 @@ def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     ]
 
 
-def configured(model: nn.Module) -> nn.Module:
+def hugging_face_model(model: nn.Module) -> nn.Module:
     """The Hugging Face model that this one is, or is a thin shell around, as a LightningModule often is."""
-    module = bare(model)
+    module = unwrap_model(model)
     if hasattr(module, "config"):
         return module
     weighty = [child for _, child in children(model) if any(part._parameters for part in child.modules())]
-    return configured(weighty[0]) if len(weighty) == 1 and not module._parameters else module
+    return hugging_face_model(weighty[0]) if len(weighty) == 1 and not module._parameters else module
 
 
 def compiles_itself(module: nn.Module) -> bool:

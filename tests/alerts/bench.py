@@ -2,8 +2,8 @@
 
 import random
 
-from deepseed_callbacks.alerts.engine import Examiner
-from deepseed_callbacks.core.heartbeat import Pulse
+from deepseed_callbacks.alerts.engine import AlertEngine
+from deepseed_callbacks.core.heartbeat import Heartbeat
 from deepseed_callbacks.core.progress import Progress
 from deepseed_callbacks.core.schema import Record
 from tests.support import FakeClock
@@ -25,10 +25,10 @@ def by_rank(*scalars):
 class Bench:
     def __init__(self, ranks=1, **meta):
         self.clock, self.random = FakeClock(), random.Random(0)
-        self.pulse, self.progress = Pulse(self.clock), Progress(0, 0, None, meta.get("total_steps"))
+        self.heartbeat, self.progress = Heartbeat(self.clock), Progress(0, 0, None, meta.get("total_steps"))
         hardware = {"device": "cuda:0", "memory_bytes": 16 * GB, "world_size": ranks}
         meta = {"first_step": 1, "layers": LAYERS, "hardware": hardware} | meta
-        self.examiner = Examiner(meta, self.pulse, self.progress)
+        self.alert_engine = AlertEngine(meta, self.heartbeat, self.progress)
         self.step, self.alerts, self.ticked = 0, [], []
 
     def wait(self, seconds):
@@ -38,7 +38,7 @@ class Bench:
             second, pause = int(self.clock()), min(1.0, until - self.clock())
             self.clock.sleep(pause)
             if int(self.clock()) > second:
-                records = self.examiner.tick()
+                records = self.alert_engine.tick()
                 self.ticked += records
                 self.alerts += [alert for record in records for alert in record.alerts]
 
@@ -48,9 +48,9 @@ class Bench:
             self.step += 1
             values = dict(scalars(self.step) if callable(scalars) else scalars)
             self.wait(values.get("time/step_ms", 0.0) / 1000)
-            self.pulse.at, self.pulse.done = self.clock(), self.step
+            self.heartbeat.at, self.heartbeat.done = self.clock(), self.step
             self.progress.advance(self.step, 100, self.clock())
-            self.alerts += self.examiner.examine(Record(self.step, self.clock(), values, **tables), dict(signals))
+            self.alerts += self.alert_engine.examine(Record(self.step, self.clock(), values, **tables), dict(signals))
         return self
 
     def found(self):

@@ -184,5 +184,5 @@ def test_what_follows_from_a_nan_is_not_reported_as_more_faults():
 def test_evaluation_records_do_not_end_an_episode():
     bench = Bench().feed(NAN)
     for _ in range(100):
-        assert bench.examiner.examine(Record(1, 0.0, {"eval/loss": math.nan}), {}) == []
+        assert bench.alert_engine.examine(Record(1, 0.0, {"eval/loss": math.nan}), {}) == []
     assert len(bench.feed(NAN).alerts) == 1

@@ -37,7 +37,7 @@ def test_a_leak_by_epochs():
     bench = Bench()
     for epoch in range(1, 6):
         bench.feed({"memory/allocated_bytes": GB + epoch * 4 * MB}, 100)
-        bench.alerts += bench.examiner.examine(Record(bench.step, 0.0, {"train/epoch": epoch}), {})
+        bench.alerts += bench.alert_engine.examine(Record(bench.step, 0.0, {"train/epoch": epoch}), {})
     assert "4 MB an epoch" in bench.only("memory_leak").message
 
 

@@ -152,7 +152,7 @@ def test_a_stall_names_the_phase():
 )
 def test_long_steps_pauses_and_the_first_step_get_longer(step_ms, phase, limit_s):
     bench = Bench().feed({"time/step_ms": step_ms}, 5 if step_ms else 0)
-    bench.pulse.phase = phase
+    bench.heartbeat.phase = phase
     bench.wait(limit_s - 2)
     assert bench.alerts == []
     bench.wait(4)

@@ -8,7 +8,7 @@ import pytest
 
 from deepseed_callbacks import Alert, Record
 from deepseed_callbacks.cli import main
-from deepseed_callbacks.core.rank_metrics import Reading
+from deepseed_callbacks.core.rank_metrics import RankMetrics
 from deepseed_callbacks.runs import logformat
 from tests.views.logs import append, write_run
 
@@ -82,7 +82,7 @@ def test_watch_prints_each_change_and_ends_with_the_run(capsys, monkeypatch):
 
 def die(rank, error, ago=0.0):
     with Path(f"run/rank-{rank}-failure.jsonl").open("ab") as file:
-        file.write(logformat.encode_line(asdict(Reading(29))))
+        file.write(logformat.encode_line(asdict(RankMetrics(29))))
         file.write(logformat.encode_line({"rank": rank, "time": time.time() - ago, "error": error}))
 
 

@@ -32,7 +32,7 @@ from deepseed_callbacks import watch
 from deepseed_callbacks.pipeline.ranks import gatherer
 from deepseed_callbacks.pipeline.ranks.reporter import Reporter
 from deepseed_callbacks.probes.gradients import Gradients
-from deepseed_callbacks.torch_utils.wrappers import bare
+from deepseed_callbacks.torch_utils.wrappers import unwrap_model
 from tests.distributed.job import (
     ACCUMULATION,
     CLIP,
@@ -111,7 +111,7 @@ def _averaged(gradient):
 def _full_gradient_norms(model):
     """The framework's own gathered gradient."""
     with Fsdp1.summon_full_params(model, with_grads=True) if isinstance(model, Fsdp1) else nullcontext():
-        named = [(name, p.grad) for name, p in bare(model).named_parameters() if p.grad is not None]
+        named = [(name, p.grad) for name, p in unwrap_model(model).named_parameters() if p.grad is not None]
         full = [(name, grad.full_tensor() if hasattr(grad, "full_tensor") else grad) for name, grad in named]
         tidy = ((name.replace("_fsdp_wrapped_module.", "").replace("module.", ""), grad) for name, grad in full)
         return norms_by_layer(tidy, LAYERS)
@@ -162,7 +162,7 @@ def train(make, options, half=None, data=my_batches, given=lambda model: model, 
 
 def with_the_output_unseen(make, options):
     """As when the loss comes from a layer's output, and not the model's."""
-    with mock.patch("deepseed_callbacks.frameworks.backward.exits", lambda output: []):
+    with mock.patch("deepseed_callbacks.frameworks.backward.output_nodes", lambda output: []):
         return train(make, options)
 
 
@@ -327,7 +327,7 @@ CASES = {
     **{name: with_and_without(partial(train, make, half=name[-4:])) for name, make in HALF.items()},
     **{f"{name}-bypassed": with_and_without(partial(with_the_output_unseen, EXACT[name])) for name in BYPASSED},
     "fsdp2-penalized": with_and_without(penalized),
-    "ddp-bare-model-given": with_and_without(partial(train, ddp, given=bare)),
+    "ddp-bare-model-given": with_and_without(partial(train, ddp, given=unwrap_model)),
     "tensor-parallel": with_and_without(partial(train, tensor_parallel, half="fp32", data=lambda: batches()[:4])),
     **{
         case.__name__: case

@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from deepseed_callbacks.engine.overhead import Governor
+from deepseed_callbacks.engine.overhead import OverheadController
 from tests.support import mlp, watched
 
 
 def _simulate(step_s, deep_cost_s, plain_cost_s, steps):
-    governor, deep_steps = Governor("auto", 0.01), []
+    governor, deep_steps = OverheadController("auto", 0.01), []
     for index in range(steps):
         deep = governor.is_deep(index)
         deep_steps += [index + 1] * deep
@@ -36,7 +36,7 @@ def test_deep_steps_go_on_when_ordinary_steps_use_the_whole_budget():
 
 
 def _deep_steps(step_s, steps):
-    governor, deep_steps = Governor("auto", 0.01), []
+    governor, deep_steps = OverheadController("auto", 0.01), []
     for index in range(steps):
         deep = governor.is_deep(index)
         deep_steps += [index + 1] * deep

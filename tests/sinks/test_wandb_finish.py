@@ -7,7 +7,7 @@ import wandb
 
 from deepseed_callbacks import load_run
 from deepseed_callbacks.cli import main
-from deepseed_callbacks.pipeline.record_pipeline import Pipeline
+from deepseed_callbacks.pipeline.record_pipeline import RecordPipeline
 from tests.simulated_gpu import SimulatedMachine
 from tests.sinks.jobs import start
 from tests.sinks.wandb_files import Offline
@@ -84,8 +84,8 @@ def test_steps_that_a_stuck_disk_holds_back_are_counted_and_can_be_sent_later(ru
     monitor, step = start(sinks=["wandb"])
     step()
     monitor._loop.flush()
-    freed, handle = threading.Event(), Pipeline.handle
-    monkeypatch.setattr(Pipeline, "handle", lambda self, items: freed.wait() and handle(self, items))
+    freed, handle = threading.Event(), RecordPipeline.handle
+    monkeypatch.setattr(RecordPipeline, "handle", lambda self, items: freed.wait() and handle(self, items))
     for _ in range(STEPS - 1):
         step()
     run.finish()

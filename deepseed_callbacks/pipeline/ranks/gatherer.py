@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from ...core.guard import Guard
-from ...core.metadata import Facts
-from ...core.rank_metrics import Reading
+from ...core.metadata import RunMetadata
+from ...core.rank_metrics import RankMetrics
 from ...core.schema import Alert
 from . import wire
 from .job import Job
@@ -34,9 +34,9 @@ class Gatherer:
     waiting = 0
     others_open = False  # whether another rank may yet post something
 
-    def take(self, readings: Sequence[Reading], give_up: bool = False) -> list[Merged]:
+    def take(self, all_metrics: Sequence[RankMetrics], give_up: bool = False) -> list[Merged]:
         """Take rank 0's new readings, and give those that are ready. With ``give_up``, all are."""
-        return [Merged.alone(reading) for reading in readings]
+        return [Merged.alone(metrics) for metrics in all_metrics]
 
     def share(self, alerts: Sequence[Alert]) -> None:
         """Pass alerts on to the other ranks."""
@@ -51,18 +51,18 @@ class StoreGatherer(Gatherer):
         meta: Mapping[str, Any],
         batch_replicas: int,
         whole: bool,
-        facts: Facts,
+        metadata: RunMetadata,
         guard: Guard,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._job: Job | None = job
         self._world_size, self._log_dir, self._whole = job.world_size, meta["log_dir"], whole
-        self._facts, self._guard, self._clock = facts, guard, clock
+        self._metadata, self._guard, self._clock = metadata, guard, clock
         self._wire = Wire(job.world_size, meta["layers"])
         self._merger = Merger(job.world_size, batch_replicas, whole, self._wire)
         self._store: Any = None
         self._merged: int = meta["first_step"] - 1  # the last step given out
-        self._own: deque[tuple[Reading, float]] = deque()  # with the time at which each stops waiting
+        self._own: deque[tuple[RankMetrics, float]] = deque()  # with the time at which each stops waiting
         self._tails: dict[int, list[Tail]] = {}
         self._scalars: dict[int, list[Rows]] = defaultdict(list)
         self._squares: dict[int, list[Rows]] = defaultdict(list)
@@ -94,25 +94,25 @@ class StoreGatherer(Gatherer):
     def share(self, alerts: Sequence[Alert]) -> None:
         self._use_store(lambda: self._store.append(wire.ALERTS, b"".join(wire.json_line(asdict(a)) for a in alerts)))
 
-    def take(self, readings: Sequence[Reading], give_up: bool = False) -> list[Merged]:
+    def take(self, all_metrics: Sequence[RankMetrics], give_up: bool = False) -> list[Merged]:
         now = self._clock()
-        for reading in readings:
-            grace_s = min(max(GRACE_S, 1.5 * reading.scalars.get("time/step_ms", 0) / 1000), _LONGEST_GRACE_S)
-            self._own.append((reading, now + grace_s))
-            if reading.trained:
-                self._scalars[reading.step].append(self._wire.scalar_row(0, reading)[None])
-                if reading.squares and not self._whole:
-                    self._squares[reading.step].append(self._wire.squares_row(0, reading)[None])
+        for metrics in all_metrics:
+            grace_s = min(max(GRACE_S, 1.5 * metrics.scalars.get("time/step_ms", 0) / 1000), _LONGEST_GRACE_S)
+            self._own.append((metrics, now + grace_s))
+            if metrics.trained:
+                self._scalars[metrics.step].append(self._wire.scalar_row(0, metrics)[None])
+                if metrics.squares and not self._whole:
+                    self._squares[metrics.step].append(self._wire.squares_row(0, metrics)[None])
         self._use_store(self._collect)
         before, ready = self._merged, []
         while self._own:
-            reading, until = self._own[0]
+            metrics, until = self._own[0]
             patient = not give_up and self._job is not None and now < until and len(self._own) < _MOST_WAITING
-            if reading.trained and patient and sum(map(len, self._scalars[reading.step])) < self._world_size:
+            if metrics.trained and patient and sum(map(len, self._scalars[metrics.step])) < self._world_size:
                 break
             self._own.popleft()
-            self._note_logged(0, reading.step, reading.scalars)
-            ready += self._merge(reading) if reading.trained else [Merged.alone(reading)]
+            self._note_logged(0, metrics.step, metrics.scalars)
+            ready += self._merge(metrics) if metrics.trained else [Merged.alone(metrics)]
         if give_up:
             ready += self._release_logged(self._merged + 2)
         if self._merged > before:
@@ -124,7 +124,7 @@ class StoreGatherer(Gatherer):
         if self._store is None and self._job is not None:
             self._store = self._job.connect()
             self._store.multi_set([wire.LOG_DIR, wire.MERGED], [self._log_dir, str(self._merged)])
-        last = max((reading.step for reading, _ in self._own), default=self._merged)
+        last = max((metrics.step for metrics, _ in self._own), default=self._merged)
         for block in range(self._wire.block(self._merged + 1), self._wire.block(last + 1) + 1):
             notes, squares, scalars = self._tails.setdefault(block, [Tail(key) for key in self._wire.keys(block)])
             self._file(scalars.read(self._store), self._wire.scalar_width, self._scalars)
@@ -147,8 +147,8 @@ class StoreGatherer(Gatherer):
         if note["trained"] and note["step"] > self._merged:
             self._notes[note["step"]].append(note)
         elif note["signals"]:  # an error, or news of a step that has gone out
-            reading = Reading(note["step"], time.time(), trained=False, signals=note["signals"])
-            self._urgent.append(Merged.alone(reading, note["rank"]))
+            metrics = RankMetrics(note["step"], time.time(), trained=False, signals=note["signals"])
+            self._urgent.append(Merged.alone(metrics, note["rank"]))
 
     def _note_logged(self, rank: int, step: int, scalars: Mapping[str, float]) -> None:
         for key in filter(wire.is_users, scalars):
@@ -160,10 +160,10 @@ class StoreGatherer(Gatherer):
         for step in sorted(step for step in self._logged if step < before_step):
             if ranks := {key: values for key, values in self._logged.pop(step).items() if set(values) != {0}}:
                 scalars = {key: next(iter(values.values())) for key, values in ranks.items() if len(values) == 1}
-                released.append(Merged(Reading(step, time.time(), trained=False, scalars=scalars), ranks))
+                released.append(Merged(RankMetrics(step, time.time(), trained=False, scalars=scalars), ranks))
         return released
 
-    def _merge(self, own: Reading) -> list[Merged]:
+    def _merge(self, own: RankMetrics) -> list[Merged]:
         step, had_squares = own.step, set(own.squares)
         scalars = np.concatenate(self._scalars.pop(step))
         squares = np.concatenate([np.empty((0, self._wire.squares_width)), *self._squares.pop(step, ())])
@@ -175,13 +175,17 @@ class StoreGatherer(Gatherer):
         if own.partial:
             self._explain_late(scalars)
         if had_squares - set(own.squares):
-            self._facts.explain(_NEED_EVERY_SHARD, "On some deep steps, not every rank reported its shards.")
+            self._metadata.mark_unavailable(
+                _NEED_EVERY_SHARD, "On some deep steps, not every rank reported its shards."
+            )
         self._merged = step
         return [*self._release_logged(step), merged]
 
     def _explain_late(self, scalars: Rows) -> None:
         late = min(set(range(len(scalars) + 1)) - set(scalars[:, wire.RANK].tolist()))
-        self._facts.explain(_NEED_EVERY_RANK, f"Some steps lack whole-job values: rank {late} did not report in time.")
+        self._metadata.mark_unavailable(
+            _NEED_EVERY_RANK, f"Some steps lack whole-job values: rank {late} did not report in time."
+        )
         if not self._heard and self._job is not None:
             self._guard.warn("no other rank has reported, so whole-job values are missing. Watch on every rank.")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core.rank_metrics import Reading
+from ...core.rank_metrics import RankMetrics
 from . import wire
 from .wire import Rows, Wire
 
@@ -16,13 +16,13 @@ _RANKS_AT_FULL_RATE = 64  # a larger job records its per-rank values on fewer st
 
 @dataclass
 class Merged:
-    reading: Reading
+    metrics: RankMetrics
     ranks: dict[str, dict[int, float]] = field(default_factory=dict)
     signals: dict[int, dict[str, Any]] = field(default_factory=dict)
 
     @classmethod
-    def alone(cls, reading: Reading, rank: int = 0) -> Merged:
-        return cls(reading, signals={rank: reading.signals} if reading.signals else {})
+    def alone(cls, metrics: RankMetrics, rank: int = 0) -> Merged:
+        return cls(metrics, signals={rank: metrics.signals} if metrics.signals else {})
 
 
 class Merger:
@@ -32,7 +32,7 @@ class Merger:
         self._world_size, self._replicas, self._whole, self._wire = world_size, batch_replicas, whole, layout
         self._tokens_so_far = 0.0
 
-    def merge(self, own: Reading, scalars: Rows, squares: Rows) -> Merged:
+    def merge(self, own: RankMetrics, scalars: Rows, squares: Rows) -> Merged:
         """``own`` is rank 0's reading, and is changed. The rows are those of every rank that has reported."""
         merged = Merged.alone(own)
         scalars = scalars[np.argsort(scalars[:, wire.RANK])]

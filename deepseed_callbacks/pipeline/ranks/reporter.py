@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from ...core.guard import Guard
-from ...core.metadata import Facts
-from ...core.rank_metrics import Reading
+from ...core.metadata import RunMetadata
+from ...core.rank_metrics import RankMetrics
 from ...core.schema import Alert
 from ...runs.logformat import encode_line
 from ...sinks.appendfile import DISK_TOPIC
-from ..alert_handler import Responder
-from ..metrics_worker import Outlet
+from ..alert_handler import AlertHandler
+from ..metrics_worker import MetricsWorker
 from . import wire
 from .job import Job
 from .wire import Tail, Wire
@@ -27,22 +27,22 @@ _LAST_WORDS = 20  # readings that a dying rank writes down
 _LEADER_WAIT_S = 2.5
 
 
-class Reporter(Outlet):
-    def __init__(self, job: Job, whole: bool, facts: Facts, guard: Guard, responder: Responder) -> None:
-        super().__init__(facts, guard, responder)
+class Reporter(MetricsWorker):
+    def __init__(self, job: Job, whole: bool, metadata: RunMetadata, guard: Guard, alert_handler: AlertHandler) -> None:
+        super().__init__(metadata, guard, alert_handler)
         self._job: Job | None = job
         self._rank, self._whole = job.rank, whole
         self._wire = Wire(job.world_size, self._meta["layers"])
         self._store: Any = None
         self._announced = False
-        self._unsent: deque[Reading] = deque(maxlen=_MOST_UNSENT)
-        self._recent: deque[Reading] = deque(maxlen=_LAST_WORDS)
+        self._unsent: deque[RankMetrics] = deque(maxlen=_MOST_UNSENT)
+        self._recent: deque[RankMetrics] = deque(maxlen=_LAST_WORDS)
         self._alerts = Tail(wire.ALERTS)
 
     def _settled(self) -> bool:
         return False  # the verdict comes from rank 0, and only the responder knows when it has
 
-    def handle(self, items: list[Reading]) -> None:
+    def handle(self, items: list[RankMetrics]) -> None:
         self._unsent += items
         self._recent += items
         # At the end rank 0 may be gone, and its store with it, which is no fault.
@@ -62,23 +62,23 @@ class Reporter(Outlet):
             self._post(int(store.get(wire.MERGED)))
         if self._finishing:
             store.add(wire.CLOSED, 1)
-        if self._responder.acts:
+        if self._alert_handler.acts:
             for line in self._alerts.read(store).splitlines():
                 self._offer_alert(Alert(**json.loads(line)), announce=False)
 
     def _post(self, merged: int) -> None:
         parts: dict[int, tuple[list[bytes], ...]] = defaultdict(lambda: ([], [], []))
         while self._unsent and self._unsent[0].step <= merged + _MOST_AHEAD:
-            reading = self._unsent.popleft()
+            metrics = self._unsent.popleft()
             # What is logged after a step, or comes too late for it, travels with a step that is still open.
-            follows = not reading.trained and "error" not in reading.signals
-            notes, squares, scalars = parts[self._wire.block(max(reading.step + follows, merged + 1))]
-            if note := self._wire.note(self._rank, reading):
+            follows = not metrics.trained and "error" not in metrics.signals
+            notes, squares, scalars = parts[self._wire.block(max(metrics.step + follows, merged + 1))]
+            if note := self._wire.note(self._rank, metrics):
                 notes.append(wire.json_line(note))
-            if reading.trained and reading.step > merged:
-                scalars.append(self._wire.scalar_row(self._rank, reading).tobytes())
-                if reading.squares and not self._whole:
-                    squares.append(self._wire.squares_row(self._rank, reading).tobytes())
+            if metrics.trained and metrics.step > merged:
+                scalars.append(self._wire.scalar_row(self._rank, metrics).tobytes())
+                if metrics.squares and not self._whole:
+                    squares.append(self._wire.squares_row(self._rank, metrics).tobytes())
         for block, lists in parts.items():
             for key, data in zip(self._wire.keys(block), lists, strict=True):
                 if data:
@@ -90,7 +90,7 @@ class Reporter(Outlet):
             time.sleep(0.05)
             self.handle([])
         self._job = self._store = None
-        meta = self._facts.snapshot()
+        meta = self._metadata.snapshot()
         if meta["state"] == "failed":
             self._guard.attempt(DISK_TOPIC, self._write_last_words, meta["error"], hold=True)
 
@@ -98,5 +98,5 @@ class Reporter(Outlet):
         """Rank 0 is often killed before it can hear of the error."""
         self.log_dir.mkdir(parents=True, exist_ok=True)
         with (self.log_dir / f"rank-{self._rank}-failure.jsonl").open("ab") as file:
-            file.writelines(encode_line(asdict(reading)) for reading in self._recent if reading.trained)
+            file.writelines(encode_line(asdict(metrics)) for metrics in self._recent if metrics.trained)
             file.write(encode_line({"rank": self._rank, "time": time.time(), "error": error}))

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...core.rank_metrics import OUTSIDE, Reading
+from ...core.rank_metrics import OUTSIDE, RankMetrics
 from ...core.schema import CATALOGUE, keys_of
 
 Rows = NDArray[np.float64]
@@ -54,26 +54,26 @@ class Wire:
         """Of the notes, the squares and the scalars: the order to write them in, and the reverse of reading them."""
         return f"{block}/notes", f"{block}/squares/{self._signature}", f"{block}/scalars"
 
-    def scalar_row(self, rank: int, reading: Reading) -> Rows:
-        sums = [reading.sums.get(name, math.nan) for name in SUMS]
-        return np.array([rank, reading.step, *sums, *(reading.scalars.get(key, math.nan) for key in PER_RANK)])
+    def scalar_row(self, rank: int, metrics: RankMetrics) -> Rows:
+        sums = [metrics.sums.get(name, math.nan) for name in SUMS]
+        return np.array([rank, metrics.step, *sums, *(metrics.scalars.get(key, math.nan) for key in PER_RANK)])
 
-    def squares_row(self, rank: int, reading: Reading) -> Rows:
+    def squares_row(self, rank: int, metrics: RankMetrics) -> Rows:
         """For each kind: whether it was measured, then each layer's sum."""
-        row: list[float] = [rank, reading.step]
+        row: list[float] = [rank, metrics.step]
         for kind in KINDS:
-            sums = reading.squares.get(kind)
+            sums = metrics.squares.get(kind)
             row += [sums is not None, *((sums or {}).get(owner, NO_SQUARE) for owner in self.owners)]
         return np.array(row, dtype=np.float64)
 
     @staticmethod
-    def note(rank: int, reading: Reading) -> dict[str, Any] | None:
+    def note(rank: int, metrics: RankMetrics) -> dict[str, Any] | None:
         parts = {
-            "scalars": {key: value for key, value in reading.scalars.items() if is_users(key)},
-            "signals": reading.signals,
-            "estimated": reading.estimated,
+            "scalars": {key: value for key, value in metrics.scalars.items() if is_users(key)},
+            "signals": metrics.signals,
+            "estimated": metrics.estimated,
         }
-        head = {"rank": rank, "step": reading.step, "trained": reading.trained}
+        head = {"rank": rank, "step": metrics.step, "trained": metrics.trained}
         return head | parts if any(parts.values()) else None
 
 
