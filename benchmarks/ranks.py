@@ -25,6 +25,7 @@ from deepseed_callbacks.core.guard import Guard
 from deepseed_callbacks.core.heartbeat import Heartbeat
 from deepseed_callbacks.core.metadata import RunMetadata
 from deepseed_callbacks.core.rank_metrics import RankMetrics
+from deepseed_callbacks.core.signals import CpuWait, Signals
 from deepseed_callbacks.pipeline.alert_handler import AlertHandler
 from deepseed_callbacks.pipeline.ranks.gatherer import StoreGatherer
 from deepseed_callbacks.pipeline.ranks.job import Job
@@ -45,8 +46,8 @@ def metrics(step: int, size: int) -> RankMetrics:
     sums = {"loss": 2.0, "loss_weight": 1.0, "samples": 4, "tokens": 4096, "tokens_so_far": 4096 * step}
     kinds = ("gradient", "weight", "update") if step % DEEP_EVERY == 1 else ()
     squares = {kind: dict.fromkeys(LAYERS, 1.0) for kind in kinds}
-    signals = {"heap_bytes": 2_000_000_000, "waited": [random.uniform(0, 0.01), 1.0]}
-    signals = signals if step % math.ceil(spacing_s(size)) == 0 else {}  # as the process probe sends them
+    signals = Signals(heap_bytes=2_000_000_000, cpu_wait=CpuWait(random.uniform(0, 0.01), 1.0))
+    signals = signals if step % math.ceil(spacing_s(size)) == 0 else Signals()  # as the process probe sends them
     return RankMetrics(step, time.time(), float(step), scalars=scalars, sums=sums, squares=squares, signals=signals)
 
 

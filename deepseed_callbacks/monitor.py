@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .frameworks.loop import Loop
+from .frameworks.loop import LoopAdapter
 from .sharding.choose import engine_of
 from .torch_utils.wrappers import is_a
 
@@ -34,7 +34,7 @@ class Monitor:
             raise TypeError(f"watch()'s scaler= takes a torch.amp.GradScaler, and got {type(scaler).__name__}.")
         if accelerator is not None and not is_a(accelerator, "Accelerator"):
             raise TypeError(f"watch()'s accelerator= takes an Accelerator, and got {type(accelerator).__name__}.")
-        self._loop = Loop(model, optimizers, scaler, accelerator, options)
+        self._loop = LoopAdapter(model, optimizers, scaler, accelerator, options)
 
     @property
     def log_dir(self) -> Path | None:

@@ -59,16 +59,16 @@ def test_a_sleeping_worker_holds_nothing_that_it_has_handled():
 
 
 def test_evaluation_and_forwards_that_end_no_step_hold_a_bounded_number_of_marks(monkeypatch):
-    monkeypatch.setattr("deepseed_callbacks.instrument.timeline._MOST_MARKS", 50)
+    monkeypatch.setattr("deepseed_callbacks.instrument.timeline._MOST_EVENTS", 50)
     model = mlp()
     monitor = watch(model, torch.optim.SGD(model.parameters(), lr=0.1), **EXACT)
     with torch.no_grad():
         for _ in range(200):
             model(torch.ones(1, 8))
-    assert len(monitor._loop.step_monitor.timeline._marks) == 2
+    assert len(monitor._loop.monitor.timeline.events) == 2
     for _ in range(200):
         model(torch.ones(1, 8))
-    assert len(monitor._loop.step_monitor.timeline._marks) <= 50
+    assert len(monitor._loop.monitor.timeline.events) <= 50
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -287,8 +287,8 @@ def test_a_killed_jobs_log_opens_and_lacks_at_most_five_seconds():
 def test_a_script_that_dies_keeps_its_exit_code_and_its_run_even_with_a_stuck_sink():
     started = time.monotonic()
     result = run_python(f"""{JOB}
-    import deepseed_callbacks.engine.step_monitor
-    deepseed_callbacks.engine.step_monitor.CLOSE_WAIT_S = 3
+    from unittest import mock
+    mock.patch("deepseed_callbacks.engine.step_monitor.CLOSE_WAIT_S", 3).start()
     class Stuck(Sink):
         def write(self, record):
             time.sleep(600)

@@ -6,7 +6,7 @@ import re
 
 from ..core.hardware import host_memory_bytes
 from ..core.schema import Record
-from .rule import Context, Episodes, Rule, Signals
+from .rule import Context, Episodes, Rule, SignalsByRank
 from .words import size
 
 _OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|can't allocate memory|ALLOC_FAILED", re.IGNORECASE)
@@ -70,7 +70,7 @@ class MemoryPressure(_Breakdown):
         )
         self._breakdown_of = "host" if on_cpu else "device"
 
-    def examine(self, record: Record, signals: Signals) -> None:
+    def examine(self, record: Record, signals: SignalsByRank) -> None:
         self.remember(record)
         for place, key, capacity, share in self._limits:
             if not capacity or not (used := self.run.by_rank(record, key)):
@@ -97,12 +97,12 @@ class OutOfMemory(_Breakdown):
         super().__init__(run)
         self._episodes = Episodes(1, 50)
 
-    def examine(self, record: Record, signals: Signals) -> None:
+    def examine(self, record: Record, signals: SignalsByRank) -> None:
         self.remember(record)
         for rank, said in signals.items():
-            if (error := said.get("error")) and _OUT_OF_MEMORY.search(f"{error['type']} {error['message']}"):
+            if (error := said.error) and _OUT_OF_MEMORY.search(f"{error.type_name} {error.message}"):
                 if self._episodes.begins(True):
-                    self._name(record.step, rank, error["message"])
+                    self._name(record.step, rank, error.message)
                 return
         self._episodes.begins(False)
 

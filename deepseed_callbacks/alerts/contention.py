@@ -4,24 +4,24 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Mapping
-from typing import Any
+
+from ..core.signals import CpuWait, Signals
 
 
 class Contention:
     def __init__(self) -> None:
-        self._samples: dict[int, deque[tuple[float, float]]] = defaultdict(lambda: deque(maxlen=300))
+        self._samples: dict[int, deque[CpuWait]] = defaultdict(lambda: deque(maxlen=300))
 
-    def note(self, signals: Mapping[int, Mapping[str, Any]]) -> None:
+    def note(self, signals: Mapping[int, Signals]) -> None:
         for rank, said in signals.items():
-            if "waited" in said:
-                waited, elapsed = said["waited"]
-                self._samples[rank].append((waited, elapsed))
+            if said.cpu_wait is not None:
+                self._samples[rank].append(said.cpu_wait)
 
     def share(self, seconds: float, rank: int = 0) -> float:
         """The share of about the last ``seconds`` that was spent waiting, or 0 where that is unknown."""
         waited_s = total_s = 0.0
-        for waited, elapsed in reversed(self._samples[rank]):
-            waited_s, total_s = waited_s + waited, total_s + elapsed
+        for sample in reversed(self._samples[rank]):
+            waited_s, total_s = waited_s + sample.waited_s, total_s + sample.elapsed_s
             if total_s >= seconds:
                 break
         return min(max(waited_s / total_s, 0.0), 1.0) if total_s else 0.0

@@ -15,7 +15,7 @@ from .gradients import GradientExplosion, NoGradient, VanishingGradient
 from .leak import MemoryLeak
 from .loss import LossScaleCollapse, LossSpike, LossVariance
 from .non_finite import NonFinite
-from .rule import Context, Rule, Signals
+from .rule import Context, Rule, SignalsByRank
 from .slow_layer import SlowLayer
 from .speed import DataBottleneck, GpuThrottled, Slowdown
 from .stall import Stall
@@ -53,7 +53,7 @@ class AlertEngine:
         self._running: Rule | None = None
         self._by_keys: dict[tuple[str, ...], list[Rule]] = {}
 
-    def examine(self, record: Record, signals: Mapping[int, Mapping[str, Any]]) -> list[Alert]:
+    def examine(self, record: Record, signals: SignalsByRank) -> list[Alert]:
         """The alerts that a record gives rise to. ``signals`` is each rank's `RankMetrics.signals`."""
         if self._running is not None:  # it raised, which the pipeline has reported; the others go on without it
             self._rules.remove(self._running)
@@ -62,7 +62,7 @@ class AlertEngine:
         self._apply(record, signals)
         return self._take()
 
-    def _apply(self, record: Record, signals: Signals) -> None:
+    def _apply(self, record: Record, signals: SignalsByRank) -> None:
         scalars, deep = record.scalars, bool(record.layers or record.bins)
         finite = math.isfinite(scalars.get("train/loss", 0.0)) and not scalars.get("train/skipped")
         for rule in self._rules if deep or signals or record.ranks else self._readers(tuple(scalars)):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..core.schema import GATE_CLOSED, GATE_OPEN, Record
-from .rule import Context, Episodes, Rule, Signals
+from .rule import Context, Episodes, Rule, SignalsByRank
 from .words import some
 
 
@@ -21,7 +21,7 @@ class GateSaturation(Rule):
         super().__init__(run)
         self._episodes = Episodes(2, 3)
 
-    def examine(self, record: Record, signals: Signals) -> None:
+    def examine(self, record: Record, signals: SignalsByRank) -> None:
         for key, state, effect in (
             ("gate_closed", f"closed (under {GATE_CLOSED})", "Attention there is switched off, and hardly learns."),
             ("gate_open", f"open (over {GATE_OPEN})", "The gate there does nothing, and hardly learns."),
@@ -52,7 +52,7 @@ class ExpertCollapse(Rule):
         self._episodes = Episodes(2, 3)
         self._pooled: dict[str, list[float]] = {}
 
-    def examine(self, record: Record, signals: Signals) -> None:
+    def examine(self, record: Record, signals: SignalsByRank) -> None:
         new: dict[str, tuple[int, list[float]]] = {}
         for layer, counts in record.bins.get("expert_load", {}).items():
             earlier = self._pooled.pop(layer, [0.0] * len(counts))

@@ -7,10 +7,10 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from statistics import median
-from typing import Any
 
 from ..core.schema import Record
-from .rule import Context, Episodes, Rule, Signals
+from ..core.signals import ParametersWithoutGradient
+from .rule import Context, Episodes, Rule, SignalsByRank
 from .words import plural, some
 
 _DETACHED = (
@@ -32,13 +32,13 @@ class NoGradient(Rule):
 
     def __init__(self, run: Context) -> None:
         super().__init__(run)
-        self._reports: dict[int, Mapping[str, Any]] = {}
+        self._reports: dict[int, Mapping[str, ParametersWithoutGradient]] = {}
         self._named: set[str] = set()
         self._is_sharded = bool((run.meta.get("sharding") or {}).get("stage"))
         self._sharded = Episodes(self.DEEP_STEPS, 1)
 
-    def examine(self, record: Record, signals: Signals) -> None:
-        fresh = {rank: said["no_gradient"] for rank, said in signals.items() if "no_gradient" in said}
+    def examine(self, record: Record, signals: SignalsByRank) -> None:
+        fresh = {rank: said.missing_gradients for rank, said in signals.items() if said.missing_gradients is not None}
         if fresh:
             self._reports.update(fresh)
             reports = list(self._reports.values())
@@ -52,10 +52,10 @@ class NoGradient(Rule):
                 for layer in record.layers.get("weight_norm", ())
                 if "expert" not in layer and self._sharded.begins(settled and not norms.get(layer), layer)
             ]
-            self._name(record.step, {layer: {} for layer in starved if layer not in self._named})
+            self._name(record.step, {layer: None for layer in starved if layer not in self._named})
             self._named.update(starved)
 
-    def _name(self, step: int, starved: Mapping[str, Mapping[str, Any]]) -> None:
+    def _name(self, step: int, starved: Mapping[str, ParametersWithoutGradient | None]) -> None:
         """A cut starves everything before it, so each run of neighbours is one alert, named for its last layer."""
         places = self.run.places
         runs: list[list[str]] = []
@@ -65,17 +65,17 @@ class NoGradient(Rule):
             runs[-1].append(layer)
         for *before, layer in reversed(runs[-self.MOST_ALERTS :]):
             facts = starved[layer]
-            what = "only zero gradients" if facts.get("zero") else "no gradient"
+            what = "only zero gradients" if facts and facts.zero else "no gradient"
             message = f"{layer} has had no gradient on {self.DEEP_STEPS} deep steps in a row"
             if facts:
-                names = [name.removeprefix(f"{layer}.") for name in facts["names"]]
+                names = [name.removeprefix(f"{layer}.") for name in facts.names]
                 message = (
-                    f"{layer or 'the model'} has had {what} since step {facts['since']} for "
-                    f"{plural(facts['count'], 'trainable parameter')} ({some(names, facts['count'])})"
+                    f"{layer or 'the model'} has had {what} since step {facts.since_step} for "
+                    f"{plural(facts.count, 'trainable parameter')} ({some(names, facts.count)})"
                 )
             if before:
                 message += f"; likewise {plural(len(before), 'layer')} before it, from {before[0]}"
-            hint = _ZERO if facts.get("zero") else _DETACHED
+            hint = _ZERO if facts and facts.zero else _DETACHED
             if len(before) + 1 == len(places) > 1:  # every layer
                 hint = f"Check that zero_grad() is not called between backward() and step(). {hint}"
             self.alert(step, message, hint, layer=layer or None)
@@ -96,7 +96,7 @@ class VanishingGradient(Rule):
             stacks[re.sub(r"\d+", "#", layer)].append(layer)
         self._stacks = {pattern: layers for pattern, layers in stacks.items() if len(layers) >= 3}
 
-    def examine(self, record: Record, signals: Signals) -> None:
+    def examine(self, record: Record, signals: SignalsByRank) -> None:
         norms = record.layers.get("grad_norm", {})
         if record.step - self.run.start < self.FIRST_STEP:
             return
@@ -138,9 +138,9 @@ class GradientExplosion(Rule):
         self._start = 0.0
         self._by_layer: Mapping[str, float] = {}  # at the last calm deep step
 
-    def examine(self, record: Record, signals: Signals) -> None:
+    def examine(self, record: Record, signals: SignalsByRank) -> None:
         norm = record.scalars.get("train/grad_norm")
-        surge = signals.get(0, {}).get("gradient_surge", {})
+        surge = signal.growth if 0 in signals and (signal := signals[0].gradient_surge) else {}
         if norm is None and surge and self._begins(record.step):
             self._name(
                 record.step,

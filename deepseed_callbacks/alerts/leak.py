@@ -8,7 +8,7 @@ from itertools import pairwise
 from statistics import median_low
 
 from ..core.schema import Record
-from .rule import Context, Rule, Signals
+from .rule import Context, Rule, SignalsByRank
 from .words import size
 
 _Point = tuple[int, float]  # (step, bytes)
@@ -91,7 +91,7 @@ class MemoryLeak(Rule):
         self._breakdowns: deque[Record] = deque(maxlen=2)
         self._named: dict[str, tuple[int, float, bool]] = {}  # place → rank, where the episode ends, and if slight
 
-    def examine(self, record: Record, signals: Signals) -> None:
+    def examine(self, record: Record, signals: SignalsByRank) -> None:
         if "memory/optimizer_bytes" in record.scalars and record.step > self.run.start + 1:
             self._breakdowns.append(record)
         if record.step <= self.run.start + _WARM_UP:
@@ -99,8 +99,8 @@ class MemoryLeak(Rule):
         for rank, value in self.run.by_rank(record, "memory/allocated_bytes").items():
             self._add("device", rank, record.step, value)
         for rank, said in signals.items():
-            if "heap_bytes" in said:
-                self._add("host", rank, record.step, said["heap_bytes"])
+            if said.heap_bytes is not None:
+                self._add("host", rank, record.step, said.heap_bytes)
         if "train/epoch" in record.scalars:
             for (place, rank), floors in self._floors.items():
                 for points in floors.end_epoch(record.step):

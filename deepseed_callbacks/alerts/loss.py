@@ -7,7 +7,7 @@ from itertools import pairwise
 from statistics import fmean, median
 
 from ..core.schema import Record
-from .rule import Context, Episodes, Rule, Signals
+from .rule import Context, Episodes, Rule, SignalsByRank
 
 # A loss that has fallen almost to 0 is ragged in its own terms, so changes must also show against where it began.
 _OF_START = 0.05
@@ -30,7 +30,7 @@ class LossSpike(Rule):
         self._count = self._high = 0
         self._start = self._level = self._last = self._noise = self._peak = 0.0
 
-    def examine(self, record: Record, signals: Signals) -> None:
+    def examine(self, record: Record, signals: SignalsByRank) -> None:
         loss = record.scalars.get("train/loss")
         if loss is None:
             return
@@ -86,7 +86,7 @@ class LossVariance(Rule):
         self._calm: deque[tuple[float, float]] = deque(maxlen=6)  # (noise, level)
         self._start: float | None = None
 
-    def examine(self, record: Record, signals: Signals) -> None:
+    def examine(self, record: Record, signals: SignalsByRank) -> None:
         if (loss := record.scalars.get("train/loss")) is None:
             return
         self._losses.append(loss)
@@ -129,7 +129,7 @@ class LossScaleCollapse(Rule):
         self._good: float | None = None  # the scale of the last step that was not skipped
         self._highest = 0.0
 
-    def examine(self, record: Record, signals: Signals) -> None:
+    def examine(self, record: Record, signals: SignalsByRank) -> None:
         scale, skipped = record.scalars.get("train/loss_scale"), record.scalars.get("train/skipped")
         if scale is None or skipped is None:
             return

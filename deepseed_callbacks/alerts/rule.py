@@ -9,9 +9,10 @@ from typing import Any, ClassVar
 from ..core.heartbeat import Heartbeat
 from ..core.progress import Progress
 from ..core.schema import Alert, Record, Severity
+from ..core.signals import Signals
 from .contention import Contention
 
-Signals = Mapping[int, Mapping[str, Any]]  # rank → `RankMetrics.signals`
+SignalsByRank = Mapping[int, Signals]  # has only the ranks that sent some
 
 
 @dataclass
@@ -48,7 +49,7 @@ class Rule:
     def __init__(self, run: Context) -> None:
         self.run = run
 
-    def examine(self, record: Record, signals: Signals) -> None:
+    def examine(self, record: Record, signals: SignalsByRank) -> None:
         raise NotImplementedError
 
     def rank(self, rank: int | None) -> int | None:

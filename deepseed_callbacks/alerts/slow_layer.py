@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 
 from ..core.schema import Record
-from .rule import Context, Rule, Signals
+from .rule import Context, Rule, SignalsByRank
 from .words import ms, plural
 
 _Key = tuple[str, str]  # (metric, layer)
@@ -32,8 +32,8 @@ class SlowLayer(Rule):
         self._history: deque[dict[_Key, float]] = deque(maxlen=8)  # everyone's excess
         self._named: dict[str, int] = {}  # layer → deep steps since it was last slow
 
-    def examine(self, record: Record, signals: Signals) -> None:
-        if signals and (groups := signals.get(0, {}).get("siblings")) is not None:
+    def examine(self, record: Record, signals: SignalsByRank) -> None:
+        if 0 in signals and (groups := signals[0].layer_groups) is not None:
             self._groups = [[self.run.layers[place] for place in group] for group in groups]
         if "forward_ms" not in record.layers or record.step == self.run.start + 1:
             return

@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from ..core.schema import Record
-from .rule import Context, Episodes, Rule, Signals
+from .rule import Context, Episodes, Rule, SignalsByRank
 from .words import ms
 
 _BLOCK = 10  # steps that are judged together
@@ -48,7 +48,7 @@ class DataBottleneck(Rule):
         self._episodes = Episodes(self.BLOCKS, 5)
         self._blocks = _Blocks("time/data_ms", run)
 
-    def examine(self, record: Record, signals: Signals) -> None:
+    def examine(self, record: Record, signals: SignalsByRank) -> None:
         if (block := self._blocks.add(record)) is None:
             return
         if all(each.scalars["time/data_ms"] < self.LEAST_MS and not each.ranks for each in block):
@@ -129,7 +129,7 @@ class Slowdown(Rule):
         self._named: str | None = None  # the severity, during an episode
         self._calm = 0  # blocks in a row
 
-    def examine(self, record: Record, signals: Signals) -> None:
+    def examine(self, record: Record, signals: SignalsByRank) -> None:
         if "time/forward_ms" in record.scalars and not record.layers:
             self._split = record.scalars
         if (block := self._blocks.add(record)) is None:
@@ -203,7 +203,7 @@ class GpuThrottled(Rule):
         super().__init__(run)
         self._episodes = Episodes(self.READINGS, 300)
 
-    def examine(self, record: Record, signals: Signals) -> None:
+    def examine(self, record: Record, signals: SignalsByRank) -> None:
         for rank, throttled in self.run.by_rank(record, "gpu/throttled").items():
             if self._episodes.begins(bool(throttled), rank):
                 state = [

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 
 from ..core.schema import Alert, Record
-from .rule import Context, Rule, Signals
+from .rule import Context, Rule, SignalsByRank
 from .words import duration
 
 _SLOW_WORK = re.compile(r"save|evaluat|validat|predict|generate|compile|push_to_hub|upload")  # function names
@@ -37,7 +37,7 @@ class Stall(Rule):
         self._named: int | None = None  # the steps that were done when it stalled
         self._next_record = 0.0
 
-    def examine(self, record: Record, signals: Signals) -> None:
+    def examine(self, record: Record, signals: SignalsByRank) -> None:
         if (step_ms := record.scalars.get("time/step_ms")) is not None:
             stalled = self._named is not None and record.step == self._named + 1
             if not stalled and record.step > self.run.start + 1:
@@ -45,7 +45,7 @@ class Stall(Rule):
 
     def tick(self, take_alerts: Callable[[], list[Alert]]) -> list[Record]:
         heartbeat = self.run.heartbeat
-        at, done, now = heartbeat.at, heartbeat.done, heartbeat.clock()
+        at, done, now = heartbeat.at, heartbeat.last_step, heartbeat.clock()
         if done == self._named:
             self._silence = (at, 0.0)
         else:

@@ -8,7 +8,7 @@ from statistics import median, median_high, median_low
 from typing import NamedTuple
 
 from ..core.schema import Record
-from .rule import Context, Rule, Signals
+from .rule import Context, Rule, SignalsByRank
 from .words import ms
 
 _PHASES = ("data", "forward", "backward", "optimizer", "other")
@@ -39,7 +39,7 @@ class Straggler(Rule):
         self._votes: deque[_Vote | None] = deque(maxlen=self.WINDOW)
         self._named: dict[int, int] = {}  # rank → the last step at which it was late
 
-    def examine(self, record: Record, signals: Signals) -> None:
+    def examine(self, record: Record, signals: SignalsByRank) -> None:
         steps = record.ranks.get("time/step_ms")
         if not steps or len(steps) < 2:
             return

@@ -11,6 +11,6 @@ from dataclasses import dataclass, field
 class Heartbeat:
     clock: Callable[[], float]  # the clock of `at` and of `RankMetrics.clock`
     at: float = 0.0  # the latest event of any kind, evaluation batches included
-    done: int = 0  # the last step that has ended
+    last_step: int = 0  # the last step that has ended
     phase: str = "data"  # one of the step's phases, or "idle" during evaluation and saving
     thread_id: int = field(default_factory=threading.get_ident)  # of the thread that ends steps

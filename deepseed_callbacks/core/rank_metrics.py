@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+
+from .signals import Signals
 
 OUTSIDE = ""  # stands for the parameters that are in no layer
 
@@ -26,8 +27,7 @@ class RankMetrics:
     layers: dict[str, dict[str, float]] = field(default_factory=dict)
     bins: dict[str, dict[str, tuple[float, ...]]] = field(default_factory=dict)
     estimated: list[str] = field(default_factory=list)  # the layers whose "update" is from a sample
-    # What probes tell the alert rules beside the metrics, as plain JSON data. It is not stored.
-    signals: dict[str, Any] = field(default_factory=dict)
+    signals: Signals = field(default_factory=Signals)
 
     def size(self) -> int:
         """About how many numbers it holds."""

@@ -68,9 +68,6 @@ class Worker(Generic[Item]):
     def unfinished(self) -> int:
         return self._count_in - self.count_done
 
-    def _account(self, cpu_s: float) -> None:
-        self.cpu_s = cpu_s
-
     def _handle_next(self, count: int) -> int:
         """Gives their size. A call of its own, so that they are freed before the thread sleeps."""
         batch = [self._inbox.popleft() for _ in range(count)]
@@ -88,7 +85,7 @@ class Worker(Generic[Item]):
             done = self.count_done + count
             self._size_out += self._handle_next(count)
             self.count_done = done
-            self._account(time.thread_time() - started)
+            self.cpu_s = time.thread_time() - started
             if self._finishing:
                 break
         self.end()

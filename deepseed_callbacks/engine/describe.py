@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from .. import __version__
 from ..core.metadata import RunMetadata
 from ..core.options import Options
@@ -26,13 +28,20 @@ _LIBRARIES = ("torch", "transformers", "accelerate", "peft", "trl", "lightning",
 class FrameworkInfo:
     """What the framework knows. The user's options come before it."""
 
-    framework: str
+    name: str
     runs_dir: Path = Path("runs")  # where the user's `tensorboard --logdir` looks
     start_step: int = 0
     total_steps: int | None = None
     trackers: Sequence[Any] = ()  # the Trainer's callbacks, Lightning's loggers or Accelerate's trackers
     saved: dict[str, Any] | None = None  # our state, from the checkpoint that is being resumed
     batch_replicas: int | None = None  # how many ranks are given the same batch
+    autocast: torch.dtype | None = None  # the dtype of the framework's mixed precision
+
+    def tokens_before(self, steps_done: int) -> float | None:
+        """How many tokens this rank had trained on after that many steps, if the checkpoint says."""
+        if not steps_done:
+            return 0
+        return self.saved.get("tokens") if self.saved and self.saved.get("step") == steps_done else None
 
 
 def _run_directory(options: Options, framework: FrameworkInfo) -> Path:
@@ -67,10 +76,10 @@ def describe_hardware(device: Device, world_size: int) -> dict[str, Any]:
     return {**device.describe(), "world_size": world_size}
 
 
-def describe(layout: Layout, device: Device, options: Options, framework: FrameworkInfo) -> RunMetadata:
+def describe_run(layout: Layout, device: Device, options: Options, framework: FrameworkInfo) -> RunMetadata:
     versions = {name: str(getattr(sys.modules[name], "__version__", "")) for name in _LIBRARIES if name in sys.modules}
     return RunMetadata(
-        framework=framework.framework,
+        framework=framework.name,
         state="running",
         started=time.time(),
         log_dir=str(_run_directory(options, framework)),

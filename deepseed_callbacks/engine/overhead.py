@@ -1,4 +1,4 @@
-"""Decides which steps are deep, so that our cost stays within its budget."""
+"""Picks the intervals between sampled steps and between deep steps, so that DeepSeed's cost stays within its budget."""
 
 from __future__ import annotations
 
@@ -7,90 +7,107 @@ from collections import deque
 from statistics import median_low
 from typing import Literal
 
-_LEAST_SHARE = 0.25  # of the budget, for the costlier kinds of step, however much the commonest uses
-_HEADROOM = 0.8  # part of our cost cannot be timed, such as the caches that we disturb
-_EXTRA_SHARE = 0.25  # of the budget, for work that a probe would like to do on every step
+from ..instrument.step import Cadence
 
-# When steps turn slower, a few deep steps in a row let the rules name the layer without waiting for the next interval.
-_CLOSE_LOOK_STEPS = 4
-_SLOWER = 1.5
-_RECENT = 6  # steps that must all be slower
-_INTERVALS_PER_LOOK = 32  # which keeps the looks to an eighth of the deep steps
+# Shares of the budget.
+_TIMED_SHARE = 0.8  # what we plan to use, since some cost cannot be timed, such as the caches that we disturb
+_LEAST_SHARE = 0.25  # what sampled and deep steps get, even if the work of every step takes the whole budget
+_OPTIONAL_SHARE = 0.25  # the most for optional work that a probe would like to do on every step
+
+_REPLAN_STEPS = 16
+
+# When steps turn slower, a burst of deep steps lets the rules name the layer without waiting for the next interval.
+_BURST_STEPS = 4
+_SLOWER = 1.5  # times the typical step
+_SLOWER_STEPS = 6  # in a row, to start a burst
+_INTERVALS_PER_BURST = 32  # which keeps the bursts to an eighth of the deep steps
+_MOST_SAVED_BURSTS = 2.0
 
 
-def _typical(costs: deque[float]) -> float:
-    return median_low(costs) if costs else 0.0
-
-
-def _interval(extra_s: float, left_s: float) -> int:
-    """The least power of two of steps that together have ``extra_s`` to spare."""
-    return 1 if extra_s <= left_s else 1 << math.ceil(math.log2(extra_s / left_s))
+def _interval(extra_s: float, spare_s: float) -> int:
+    """The least power of two of steps that can pay for ``extra_s``, when each has ``spare_s`` to spare."""
+    return 1 if extra_s <= spare_s else 1 << math.ceil(math.log2(extra_s / spare_s))
 
 
 class OverheadController:
-    """Counts our cost against the training time, and spaces the costlier steps."""
+    """Compares DeepSeed's measured cost with the training time, and gives each step its cadence.
 
-    def __init__(self, every: Literal["auto"] | int, budget: float) -> None:
+    Intervals are powers of two, so ranks that decide separately still share the steps of the longest interval.
+    With a fixed ``every`` there is nothing to decide: deep steps come at that interval, and all others are sampled.
+    """
+
+    def __init__(self, every: Literal["auto"] | int, budget: float, steps_left: int | None = None) -> None:
+        """``steps_left`` is how many steps this process will take, if that is known."""
+        self.typical_step_s = 0.0
         self._every = every
-        self._budget = budget * _HEADROOM
-        self._step_s: deque[float] = deque(maxlen=31)
-        self._plain_cost_s: deque[float] = deque(maxlen=31)
-        self._deep_cost_s: deque[float] = deque(maxlen=3)
-        self._interval = 1
+        self._budget = budget * _TIMED_SHARE
+        self._last_index = None if steps_left is None else steps_left - 1
+        self._deep_interval = self._sampled_interval = 1
+        self._recent_step_s: deque[float] = deque(maxlen=31)
+        self._recent_cost_s: dict[Cadence, deque[float]] = {
+            cadence: deque(maxlen=3 if cadence is Cadence.DEEP else 31) for cadence in Cadence
+        }
         self._steps = 0
-        self._spent_s = 0.0
-        self._trained_s = 0.0
-        self._background_s = 0.0
-        self.typical_s = 0.0
-        self._slower = 0  # steps in a row
-        self._looks = 2.0  # how many are affordable now
-        self._look_until = 0
-        self._next = 0  # the first index not yet asked about, which runs ahead of the finished steps
+        self._cost_s = self._background_s = self._trained_s = 0.0  # totals
+        self._slower_steps = 0
+        self._bursts_allowed = _MOST_SAVED_BURSTS
+        self._burst_end = 0  # the first index after the current burst
+        self._next_index = 0  # the first that has no cadence yet. On a GPU this runs ahead of the finished steps.
 
-    def is_deep(self, index: int) -> bool:
-        """Whether the step that follows ``index`` steps of this start is deep."""
+    def cadence_of(self, index: int) -> Cadence:
+        """The cadence of a step, by its index among this process's steps, counted from 0."""
         if self._every != "auto":
-            return index % self._every == 0
-        self._next = index + 1
-        if index < self._look_until:
-            return True
+            return Cadence.DEEP if index % self._every == 0 else Cadence.SAMPLED
+        self._next_index = index + 1
         # The powers of two below the interval give a short run its charts, at a cost that fades.
-        return index % self._interval == 0 or (index < self._interval and index & (index - 1) == 0)
+        early = index < self._deep_interval and index & (index - 1) == 0
+        if early or index % self._deep_interval == 0 or index < self._burst_end or index == self._last_index:
+            return Cadence.DEEP
+        return Cadence.SAMPLED if index % self._sampled_interval == 0 else Cadence.EVERY_STEP
 
-    def observe(self, deep: bool, cost_s: float, step_s: float, background_s: float) -> None:
-        """Take a finished step. ``background_s`` is our threads' CPU time since the start."""
-        self._count(1, cost_s, step_s)
+    def observe(self, cadence: Cadence, cost_s: float, step_s: float, background_s: float) -> None:
+        """Take a finished step's cost and duration. ``background_s`` is our threads' total CPU time so far."""
+        self._steps += 1
+        self._cost_s += cost_s
+        self._trained_s += step_s
         self._background_s = background_s
-        self._step_s.append(step_s)
-        (self._deep_cost_s if deep else self._plain_cost_s).append(cost_s)
-        if deep or self._steps % 16 == 0:
-            self._plan()
-        if not deep:
-            self._slower = self._slower + 1 if step_s > _SLOWER * self.typical_s else 0
-            if self._slower == _RECENT and self._looks >= 1:
-                self._looks -= 1
-                self._look_until = self._next + _CLOSE_LOOK_STEPS
+        self._recent_step_s.append(step_s)
+        self._recent_cost_s[cadence].append(cost_s)
+        earned = 1 / (_INTERVALS_PER_BURST * self._deep_interval)
+        self._bursts_allowed = min(self._bursts_allowed + earned, _MOST_SAVED_BURSTS)
+        if cadence is Cadence.DEEP or self._steps % _REPLAN_STEPS == 0:
+            self._choose_intervals()
+        if cadence is not Cadence.DEEP:
+            self._slower_steps = self._slower_steps + 1 if step_s > _SLOWER * self.typical_step_s else 0
+            if self._slower_steps == _SLOWER_STEPS and self._bursts_allowed >= 1:
+                self._bursts_allowed -= 1
+                self._burst_end = self._next_index + _BURST_STEPS
 
     def can_afford(self, cost_s: float) -> bool:
-        """Whether this much more on every step is a small part of the budget."""
-        return cost_s < self._budget * _EXTRA_SHARE * self.typical_s
+        """Whether this much more work on every step would be a small part of the budget."""
+        return cost_s < self._budget * _OPTIONAL_SHARE * self.typical_step_s
 
     @property
     def overhead(self) -> float | None:
-        return (self._spent_s + self._background_s) / self._trained_s if self._trained_s > 0 else None
+        """Our cost so far, with background threads, as a share of the training time."""
+        return (self._cost_s + self._background_s) / self._trained_s if self._trained_s > 0 else None
 
-    def _count(self, steps: int, cost_s: float, steps_s: float) -> None:
-        self._steps += steps
-        self._spent_s += cost_s
-        self._trained_s += steps_s
-        self._looks = min(self._looks + steps / (_INTERVALS_PER_LOOK * self._interval), 2.0)
+    def _typical_cost_s(self, cadence: Cadence, default: float = 0.0) -> float:
+        return median_low(self._recent_cost_s[cadence] or [default])
 
-    def _plan(self) -> None:
-        self.typical_s = median_low(self._step_s)
-        allowed = self._budget * self.typical_s
-        if allowed <= 0 or not self._deep_cost_s:
+    def _choose_intervals(self) -> None:
+        self.typical_step_s = median_low(self._recent_step_s)
+        allowed_s = self._budget * self.typical_step_s  # like all that follow, for one step
+        if allowed_s <= 0:
             return
-        plain, deep = _typical(self._plain_cost_s), _typical(self._deep_cost_s)
-        background, least = self._background_s / self._steps, allowed * _LEAST_SHARE
-        left = allowed - background - plain
-        self._interval = _interval(deep - plain, max(left, least))
+        least_s = allowed_s * _LEAST_SHARE
+        allowed_s -= self._background_s / self._steps
+        deep_s, sampled_s = self._typical_cost_s(Cadence.DEEP), self._typical_cost_s(Cadence.SAMPLED)
+        if allowed_s - sampled_s >= least_s:
+            self._sampled_interval, self._deep_interval = 1, _interval(deep_s - sampled_s, allowed_s - sampled_s)
+            return
+        base_s = self._typical_cost_s(Cadence.EVERY_STEP, default=sampled_s)
+        spare_s, extra_s = max(allowed_s - base_s, least_s), max(sampled_s - base_s, 0.0)
+        # At least 2, because only a step that is not sampled shows what sampling saves.
+        self._sampled_interval = max(_interval(extra_s, spare_s / 2), 2)
+        self._deep_interval = _interval(deep_s - base_s, spare_s - extra_s / self._sampled_interval)

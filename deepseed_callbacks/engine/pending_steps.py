@@ -1,4 +1,4 @@
-"""Ended steps, waiting for the device to catch up with them."""
+"""Steps that have ended on the host, and wait for the device to catch up with them."""
 
 from __future__ import annotations
 
@@ -8,34 +8,36 @@ from collections.abc import Callable
 
 from ..instrument.step import Step
 
-_CAPACITY = 1024
+_CAPACITY = 1024  # steps
 
 
 class PendingSteps:
-    def __init__(self, deliver: Callable[[Step], None]) -> None:
-        self._deliver = deliver
-        self._steps: deque[Step] = deque()
+    """A bounded queue of ended steps. It is polled from the training thread, and keeps the steps in order."""
+
+    def __init__(self) -> None:
+        self._steps: deque[tuple[Step, Callable[[Step], None]]] = deque()
 
     def __len__(self) -> int:
         return len(self._steps)
 
-    def post(self, step: Step) -> bool:
-        """Whether there was room."""
+    def add(self, step: Step, on_readable: Callable[[Step], None]) -> bool:
+        """Start the step's device-to-host copies and queue it. Returns whether there was room."""
         if len(self._steps) >= _CAPACITY:
             return False
-        step.send()
-        self._steps.append(step)
+        step.start_copies()
+        self._steps.append((step, on_readable))
         return True
 
     def poll(self) -> None:
-        """Deliver, in order, the steps that are ready."""
-        while self._steps and self._steps[0].ready():
-            step = self._steps.popleft()
-            step.receive()
-            self._deliver(step)
+        """Call ``on_readable`` for each step at the front of the queue that the device has finished."""
+        while self._steps and self._steps[0][0].is_readable():
+            step, on_readable = self._steps.popleft()
+            step.read_copies()
+            on_readable(step)
 
-    def drain(self, deadline: float) -> None:
-        """Wait for the device, until ``deadline`` on `time.monotonic`. Only for when training is over."""
+    def drain(self, seconds: float) -> None:
+        """Poll until the queue is empty, for at most ``seconds``. Only for when training is over or waits anyway."""
+        deadline = time.monotonic() + seconds
         self.poll()
         while self._steps and time.monotonic() < deadline:
             time.sleep(0.002)

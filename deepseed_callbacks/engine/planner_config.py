@@ -9,31 +9,32 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..instrument.batch import Batch
+from ..instrument.context import RunContext
 from ..planner.errors import PlanError
 from ..planner.huggingface import model_fields
 from ..planner.models import TARGETS, target_name
-from ..probes.base import RunContext
 from ..probes.mfu import PRECISIONS
 from ..sharding.layout import Layout
+from ..sharding.shards import full_shape
 from ..torch_utils.wrappers import descendants, hugging_face_model, is_a
 
 _OPTIMIZERS = {r"Adam.*8bit": "adam8bit", r"Adam(?!ax)": "adam", r"Muon": "muon", r"^SGD$": "sgd"}
 
 
-class Settings:
+class PlannerConfigRecorder:
     """Told of each training forward. It keeps the largest micro-batch so far, since that sets the peak."""
 
     def __init__(self, context: RunContext) -> None:
         self._context = context
         self._fixed: dict[str, Any] | None = None
         self._forwards = 0  # in the first step
-        self._shape, self.positions = (0, 0), 0
+        self._shape, self._positions = (0, 0), 0
 
-    def forward(self, first_step: bool) -> None:
-        batch = self._context.batch
-        larger = batch is not None and batch.positions > self.positions
-        if larger and batch is not None and batch.shape:
-            self._shape, self.positions = (batch.shape[0], batch.shape[1]), batch.positions
+    def forward_begin(self, batch: Batch, first_step: bool) -> None:
+        larger = batch.positions > self._positions
+        if larger and batch.shape:
+            self._shape, self._positions = (batch.shape[0], batch.shape[1]), batch.positions
         self._forwards += first_step
         if first_step or larger:
             self._context.guard.attempt("recording the run's settings", self._record)
@@ -98,16 +99,16 @@ def _precision_name(dtype: torch.dtype) -> str:
 def _precision(context: RunContext, deepspeed: bool) -> dict[str, Any]:
     layout = context.layout
     sizes: Counter[torch.dtype] = Counter()
-    for parameter in layout.parameters():  # under ZeRO-3 these are empty
-        sizes[parameter.dtype] += getattr(parameter, "ds_numel", parameter.numel()) * parameter.is_floating_point()
+    for parameter in layout.parameters():
+        sizes[parameter.dtype] += full_shape(parameter).numel() * parameter.is_floating_point()
     stored = max(sizes, key=sizes.__getitem__)
     computed, gradients = layout.mixed_precision()
     return {
-        "compute": _precision_name(computed or context.autocast or stored),
+        "compute": _precision_name(computed or context.state.autocast or stored),
         "params": _precision_name(stored),
         "grads": _precision_name(gradients or stored),
         "master_weights": deepspeed and stored != torch.float32,
-        "autocast": computed is None and context.autocast is not None,
+        "autocast": computed is None and context.state.autocast is not None,
     }
 
 

@@ -1,8 +1,7 @@
-"""Metrics that arrive after a run has closed, such as a final evaluation."""
+"""Logs metrics that arrive after a run has closed, such as a final evaluation."""
 
 from __future__ import annotations
 
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,41 +17,35 @@ from ..pipeline.record_pipeline import RecordPipeline
 from ..sinks.group import SinkGroup
 from ..torch_utils.devices import Machine
 from .pending_steps import PendingSteps
-from .step_monitor import StepMonitor
 
 
 @dataclass(frozen=True)
 class PostRunLogger:
-    """Adds to a closed run, in a segment that replaces nothing. It holds no model."""
+    """Adds metrics to a closed run's last step, in a new segment of its log. It holds no reference to the model."""
 
     log_dir: Path
-    step: int
-    sinks: SinkGroup
+    last_step: int
+    sinks: SinkGroup  # only those that can be opened again
     guard: Guard
     rank: int
 
-    @classmethod
-    def of(cls, step_monitor: StepMonitor) -> PostRunLogger:
-        # Built-in sinks can be opened again, with a first step of None. The user's own have been closed for good.
-        finalizer = step_monitor.finalizer
-        sinks = finalizer.sinks.reopenable()
-        return cls(finalizer.worker.log_dir, step_monitor.done, sinks, step_monitor.guard, finalizer.rank)
-
     def log(self, metrics: Mapping[str, Any]) -> None:
+        """Write the metrics to the run log and the sinks, and wait until that is done."""
         if self.rank == 0:
             self.guard.attempt("logging after the run's end", self._log, metrics)
         self.guard.raise_held()
 
     def _log(self, metrics: Mapping[str, Any]) -> None:
-        step = Step(self.step, False, Machine())
+        machine = Machine()
+        step = Step(self.last_step, machine)
         step.metrics.trained = False
-        step.report_all(metrics, self.guard)
+        step.report_user_metrics(metrics, self.guard)
+        # A segment with no first step replaces none of the earlier records.
         metadata = RunMetadata(log_dir=str(self.log_dir), first_step=None, layers=[])
-        pipeline = RecordPipeline(
-            metadata, self.sinks.reopenable(), self.guard, Heartbeat(time.perf_counter), AlertHandler("warn")
-        )
-        outbox = PendingSteps(lambda ready: pipeline.submit(ready.metrics))
-        outbox.post(step)
-        outbox.drain(time.monotonic() + CLOSE_WAIT_S)
+        sinks, heartbeat = self.sinks.reopenable(), Heartbeat(machine.clock)
+        pipeline = RecordPipeline(metadata, sinks, self.guard, heartbeat, AlertHandler("warn"))
+        pending = PendingSteps()
+        pending.add(step, lambda readable: pipeline.submit(readable.metrics))
+        pending.drain(CLOSE_WAIT_S)
         pipeline.start()
         pipeline.wait()

@@ -1,15 +1,15 @@
-"""The probes of a run, and the passing of events to them."""
+"""Creates a run's probes, and passes events to those that are due."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..core.guard import Guard
+from ..instrument.context import RunContext
 from ..instrument.step import Step
 from ..probes.activation_memory import ActivationMemory
 from ..probes.activations import Activations
-from ..probes.base import Probe, RunContext
+from ..probes.base import Probe
 from ..probes.comm import Comm
 from ..probes.gates import Gates
 from ..probes.gradients import Gradients
@@ -17,6 +17,7 @@ from ..probes.layer_groups import LayerGroups
 from ..probes.layer_time import LayerTime
 from ..probes.learning_rate import LearningRate
 from ..probes.loss import Loss
+from ..probes.loss_scale import LossScale
 from ..probes.memory import Allocator, Buckets, StateMemory
 from ..probes.mfu import Mfu
 from ..probes.missing_gradients import MissingGradients
@@ -27,21 +28,21 @@ from ..probes.system import System
 from ..probes.throughput import Throughput
 from ..probes.weights import Weights
 
-# LayerTime is first, so that no other probe's work falls inside its spans. Finite and Starved read what
-# Loss, Schedule and Gradients have put in a reading.
+# No probe's results depend on this order.
 PROBES: Sequence[type[Probe]] = (
-    LayerTime,
     Loss,
     LearningRate,
+    LossScale,
     Throughput,
     Mfu,
-    Gradients,
-    NonFiniteTracker,
-    MissingGradients,
     Allocator,
     StateMemory,
     Buckets,
     Comm,
+    LayerTime,
+    Gradients,
+    NonFiniteTracker,
+    MissingGradients,
     Weights,
     Activations,
     ActivationMemory,
@@ -52,59 +53,73 @@ PROBES: Sequence[type[Probe]] = (
     Process,
 )
 
+_Listeners = dict[str, list[tuple[Probe, Callable[..., object]]]]  # event → the probes that override it
+
 
 class ProbeRunner:
-    def __init__(self, context: RunContext, guard: Guard) -> None:
-        self._context, self._guard = context, guard
-        self._topics: dict[Probe, str] = {}  # of those that have not been retired, in order
-        self._listeners = context.listeners
+    """Runs the probes so that an exception in one turns off that probe alone, with a warning and a recorded reason."""
 
-    def create(self) -> None:
+    def __init__(self, context: RunContext) -> None:
+        self._context = context
+        self._enabled: list[Probe] = []
+        self._due: tuple[Probe, ...] = ()  # on the current step
+        self._listeners: _Listeners = {}  # among those that are due
+        self._listeners_by_due: dict[tuple[Probe, ...], _Listeners] = {}
+
+    def create_probes(self) -> None:
         for kind in PROBES:
-            topic = f"the {kind.name} probe"
-            if fault := self._guard.attempt(topic, self._create, kind, topic):
-                self._explain(kind, fault)
+            if fault := self._context.guard.attempt(f"the {kind.name} probe", self._create, kind):
+                self._record_failure(kind, fault)
 
-    def _create(self, kind: type[Probe], topic: str) -> None:
-        self._topics[kind(self._context)] = topic
+    def _create(self, kind: type[Probe]) -> None:
+        self._enabled.append(kind(self._context))
+
+    @property
+    def background_cpu_s(self) -> float:
+        return sum([probe.background_cpu_s for probe in self._enabled])
+
+    def select_for(self, step: Step) -> None:
+        """Choose the probes that are due on this step. Each then gets all of the step's events, or none."""
+        cadence = step.cadence
+        self._select(tuple([probe for probe in self._enabled if probe.cadence <= cadence]))
+
+    def _select(self, due: tuple[Probe, ...]) -> None:
+        self._due, self._listeners = due, self._listeners_by_due.setdefault(due, {})
+
+    def listeners(self, event: str) -> list[tuple[Probe, Callable[..., object]]]:
+        """The probes that are due and override this event, each with its method."""
+        if event not in self._listeners:
+            overriding = (probe for probe in self._due if getattr(type(probe), event) is not getattr(Probe, event))
+            self._listeners[event] = [(probe, getattr(probe, event)) for probe in overriding]
+        return self._listeners[event]
 
     def emit(self, event: str, step: Step, *args: Any) -> None:
-        listeners = self._listeners.get((event, step.deep))
-        if listeners is None:
-            listeners = self._listeners[event, step.deep] = [
-                (probe, getattr(probe, event))
-                for probe in self._topics
-                if getattr(type(probe), event) is not getattr(Probe, event) and (step.deep or not probe.deep_only)
-            ]
-        for probe, work in listeners:
+        """Call the `Probe` method named ``event`` on each probe that is due."""
+        for probe, method in self.listeners(event):
             try:
-                work(step, *args)
+                method(step, *args)
             except Exception as error:  # noqa: BLE001
                 self._disable(probe, error)
 
     def call(self, probe: Probe, work: Callable[..., object], *args: Any) -> None:
-        """Run a probe's code, unless it has been retired."""
+        """Run one of a probe's hooks or finishers, unless the probe has been turned off."""
         try:
-            if probe in self._topics:
+            if probe in self._enabled:
                 work(*args)
         except Exception as error:  # noqa: BLE001
             self._disable(probe, error)
 
-    def _disable(self, probe: Probe, error: Exception) -> None:
-        if topic := self._topics.get(probe):
-            self._explain(type(probe), self._guard.caught(topic, error))
-            del self._topics[probe]
-            self._listeners.clear()
-            self._guard.attempt(topic, probe.close)
-
-    def _explain(self, kind: type[Probe], fault: str) -> None:
-        self._context.metadata.mark_unavailable(kind.keys, f"The {kind.name} probe failed and was turned off: {fault}")
-
-    def remove_hooks(self) -> None:
-        for probe in list(self._topics):
-            if type(probe).remove_hooks is not Probe.remove_hooks:
-                self.call(probe, probe.remove_hooks)
-
     def close(self) -> None:
-        for probe in list(self._topics):
+        for probe in list(self._enabled):
             self.call(probe, probe.close)
+
+    def _disable(self, probe: Probe, error: Exception) -> None:
+        if probe in self._enabled:
+            guard, topic = self._context.guard, f"the {probe.name} probe"
+            self._record_failure(type(probe), guard.caught(topic, error))
+            self._enabled.remove(probe)
+            self._select(tuple(other for other in self._due if other is not probe))
+            guard.attempt(topic, probe.close)
+
+    def _record_failure(self, kind: type[Probe], fault: str) -> None:
+        self._context.metadata.mark_unavailable(kind.keys, f"The {kind.name} probe failed and was turned off: {fault}")

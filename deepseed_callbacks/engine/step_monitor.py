@@ -1,4 +1,4 @@
-"""The step life cycle. Adapters report events to it; it knows no framework and no tracker."""
+"""The life cycle of a training step. Framework adapters report events to it; it knows no framework and no tracker."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,166 +19,242 @@ from ..core.guard import Guard
 from ..core.heartbeat import Heartbeat
 from ..core.options import Options, misspelt_variables
 from ..instrument.batch import Batch, BatchReader
-from ..instrument.step import Span, Step
+from ..instrument.context import RunContext, TrainingState
+from ..instrument.step import Cadence, Span, Step
 from ..instrument.timeline import BACKWARD, DATA, FORWARD, IDLE, OPTIMIZER, OTHER, Timeline
-from ..instrument.tracer import Tracer
-from ..pipeline.metrics_worker import CLOSE_WAIT_S
+from ..instrument.tracer import LayerTracer
+from ..pipeline.alert_handler import AlertHandler
+from ..pipeline.metrics_worker import CLOSE_WAIT_S, MetricsWorker
+from ..pipeline.ranks.gatherer import StoreGatherer
 from ..pipeline.ranks.job import Job
-from ..probes.base import MicroBatchResult, Probe, RunContext
+from ..pipeline.ranks.reporter import Reporter
+from ..pipeline.record_pipeline import RecordPipeline
+from ..probes.base import MicroBatchResult, Probe
 from ..sharding.layout import Layout
+from ..sinks.group import SinkGroup
+from ..torch_utils.compat import compiler_is_active
 from ..torch_utils.devices import Machine, TimingEvent
-from ..torch_utils.hooks import MethodPatcher, call_uncompiled, compiler_is_active
-from .describe import FrameworkInfo, describe, describe_hardware, describe_model
-from .finalizer import StepFinalizer
+from ..torch_utils.hooks import call_uncompiled
+from ..torch_utils.patching import MethodPatcher
+from .describe import FrameworkInfo, describe_hardware, describe_model, describe_run
+from .finalizer import MOST_ERROR_CHARACTERS, StepFinalizer
 from .overhead import OverheadController
-from .planner_config import Settings
+from .planner_config import PlannerConfigRecorder
+from .post_run import PostRunLogger
 from .probe_runner import ProbeRunner
 
-_DEVICE_WAIT_S = 5.0
+_DEVICE_WAIT_S = 5.0  # at close, for the last steps
+_FLUSH_WAIT_S = 2.0  # in `flush`, once for the device and once for the run log
 
 
 class StepMonitor:
-    """One run of one model. Call its events through `enter`, which guards them and counts their cost."""
+    """Follows one run of one model. Every step, under every framework, goes through the same events:
 
-    step: Step
-    timeline: Timeline
-    step_has_started: bool  # whether this step has done any training yet
-    forward_seen: bool
+        (forward_begin, forward_end, backward_begin, backward_end, micro_batch_end) for each micro-batch,
+        gradients_ready, update_begin, update_end, step_end
+
+    Each event moves the step's timeline to the right phase, and is passed on to the probes that are due. Adapters call
+    the events through `dispatch`. They may read the public attributes, but only this class writes them.
+    """
+
+    step: Step  # the step that is running, or about to
+    timeline: Timeline  # of that step
+    step_has_started: bool  # whether that step has done any training yet
+    forward_seen: bool  # whether it has had a training forward
+    _updating: int | None  # the index of the optimizer whose update is running
+    _device_cost: list[Span]  # the time of our kernels on an accelerator, in this step
 
     def __init__(
-        self, layout: Layout, options: Options, framework: FrameworkInfo, job: Job, guard: Guard, machine: Machine
+        self,
+        layout: Layout,
+        options: Options,
+        framework: FrameworkInfo,
+        job: Job,
+        guard: Guard,
+        machine: Machine,
+        after_close: Callable[[PostRunLogger], None],
     ) -> None:
         self.closed = False
-        self.guard = guard
-        self.on_close: list[Callable[[], None]] = []  # how adapters undo their hooks and wraps
-        self.after_close: Callable[[], None] = lambda: None
-        device = machine.device(layout.device())
-        metadata = describe(layout, device, options, framework)
-        self.done: int = metadata.snapshot()["first_step"] - 1  # the last step that has ended
-        self._start = self.done
-        overhead = OverheadController(options.every, options.overhead_budget)
-        self.context = RunContext(layout.layers, layout, options, metadata, guard, machine, device, overhead)
-        self.context.callback = self._callback
-        self.batches, self.settings = BatchReader(layout.model), Settings(self.context)
-        self._probes = ProbeRunner(self.context, guard)
-        self.tracer = Tracer(self.context, self._probes.emit, self.run)
-        self._clock = machine.clock
-        self._busy = False
-        self.gap = DATA  # the phase that follows a step
-        self._updating: int | None = None
-        self._attached = False
-        self._batch: Batch | None = None
-        self.heartbeat = Heartbeat(machine.clock, machine.clock(), self.done)
-        self.finalizer = StepFinalizer(self.context, self._probes, framework, job, self.heartbeat)
+        self.layout, self.guard = layout, guard
+        self.patcher = MethodPatcher()  # its patches are undone at close
+        self.alert_handler = AlertHandler(options.on_alert)
+        self._machine, self._rank, self._after_close = machine, job.rank, after_close
+        self._cleanups: list[Callable[[], None]] = []
+        self._state = TrainingState(machine.device(layout.device()), framework.autocast)
+        self._metadata = describe_run(layout, self._state.device, options, framework)
+        meta = self._metadata.snapshot()
+        self.last_step: int = meta["first_step"] - 1  # the last step that has ended
+        self._resumed_step = self.last_step
+        steps_left = meta["total_steps"] and meta["total_steps"] - self.last_step
+        self.controller = OverheadController(options.every, options.overhead_budget, steps_left)
+
+        context = RunContext(
+            layout.layers, layout, options, self._metadata, guard, machine, self._state, self.controller, self._callback
+        )
+        self._batch_reader, self._planner_config = BatchReader(layout.model), PlannerConfigRecorder(context)
+        self._probes = ProbeRunner(context)
+        self._tracer = LayerTracer(context, self._probes.emit, self._run_guarded)
+        self._heartbeat = Heartbeat(machine.clock, machine.clock(), self.last_step)
+        self._sinks = SinkGroup()
+        tokens = framework.tokens_before(self.last_step)
+        self._worker = self._create_worker(options, framework, job, tokens)
+        self._finalizer = StepFinalizer(context, self._probes, self.controller, self._worker, self.last_step, tokens)
+
+        self._in_event = self._hooks_attached = False
+        self._host_cost_s = 0.0  # our time on the training thread that no step has been charged with yet
+        self._gap_phase = DATA  # what the time between two micro-batches counts as
+        self._micro_batch: Batch | None = None
         self._begin_step(None)
         for message in misspelt_variables():
             guard.warn(message)
-        self._probes.create()
-        patcher = MethodPatcher()
-        self.on_close.append(patcher.undo)
-        layout.hook(patcher, self.enter)
-        self.finalizer.worker.start()
-        shutdown.register(self, self.finalizer.worker)
-        self.finalizer.worker.collector = weakref.WeakMethod(self.collect)
-        weakref.finalize(self, self.finalizer.worker.orphan).atexit = False
+        self._probes.create_probes()
+        self._probes.select_for(self.step)
+        layout.hook(self.patcher, self.dispatch)
+        self._worker.start()
+        shutdown.register(self, self._worker)
+        weakref.finalize(self, self._worker.monitor_was_collected).atexit = False
+
+    def _create_worker(
+        self, options: Options, framework: FrameworkInfo, job: Job, tokens_before: float | None
+    ) -> MetricsWorker:
+        """Rank 0 writes the records, and every other rank sends its metrics to rank 0."""
+        layout, metadata, guard = self.layout, self._metadata, self.guard
+        if job.rank:
+            return Reporter(job, layout.whole, metadata, guard, self.alert_handler)
+
+        def create_sinks() -> None:
+            self._sinks = SinkGroup.create(options.sinks, framework.trackers)
+
+        guard.attempt("starting the sinks", create_sinks)
+        gatherer = None
+        if job.world_size > 1:
+            replicas = framework.batch_replicas or layout.batch_replicas
+            gatherer = StoreGatherer(job, metadata.snapshot(), replicas, layout.whole, metadata, guard)
+        return RecordPipeline(
+            metadata,
+            self._sinks,
+            guard,
+            self._heartbeat,
+            self.alert_handler,
+            tokens_before,
+            gatherer,
+            finalize_steps=weakref.WeakMethod(self._finalize_pending_steps),
+        )
+
+    # What adapters may ask.
 
     @property
-    def in_forward(self) -> bool:
-        return self.timeline.phase == FORWARD
+    def log_dir(self) -> Path:
+        return self._worker.log_dir
 
     @property
     def steps_taken(self) -> int:
-        """Since this start."""
-        return self.done - self._start
+        """By this process, so not counting those before a resume."""
+        return self.last_step - self._resumed_step
 
-    def enter(self, event: Callable[..., object], *args: Any) -> None:
-        """Run an event. It never raises unless strict, and a compiler sees nothing of it."""
+    def checkpoint_state(self) -> dict[str, Any]:
+        """What a checkpoint must hold, so that a resumed job continues this run."""
+        # With several ranks, the whole job's tokens are read back from the run log instead.
+        tokens = self._finalizer.total_tokens if self.layout.world_size == 1 else None
+        return {"log_dir": str(self.log_dir), "step": self._finalizer.last_step, "tokens": tokens}
+
+    def on_close(self, *cleanups: Callable[[], None]) -> None:
+        """Register functions that remove an adapter's hooks."""
+        self._cleanups += cleanups
+
+    def add_root_module(self, module: nn.Module) -> None:
+        """Say that the adapter will pass this module to `forward_begin`."""
+        self._tracer.add_root_module(module)
+
+    # Running events.
+
+    def dispatch(self, event: Callable[..., object], *args: Any) -> None:
+        """Call ``event(*args)`` guarded, timed as overhead, and unseen by a compiler. It raises only if strict."""
         if is_compiling():
             return
         if compiler_is_active():
-            call_uncompiled(self.run, event, *args)
+            call_uncompiled(self._run_guarded, event, *args)
         else:
-            self.run(event, *args)
+            self._run_guarded(event, *args)
 
-    def run(self, event: Callable[..., object], *args: Any) -> None:
-        """`enter`, for a caller that knows that no compiler is at work."""
-        if self.closed or self._busy:  # busy: a function mode has seen our own torch calls
+    def _run_guarded(self, event: Callable[..., object], *args: Any) -> None:
+        if self.closed or self._in_event:  # a function mode of ours also sees the torch calls that an event makes
             return
-        self._busy, started, heartbeat = True, self._clock(), self.heartbeat
+        clock, device = self._machine.clock, self._state.device
+        self._in_event, started = True, clock()
         try:
-            if not ((device := self.context.device).is_async and device.capturing()):
+            if not (device.is_async and device.is_capturing_graph()):
                 event(*args)
         except Exception as error:  # noqa: BLE001
             self.guard.caught("following the training step", error)
         finally:
-            self._busy = False
-            heartbeat.at, heartbeat.phase = self._clock(), self.timeline.phase
-            self.context.cost_s += heartbeat.at - started
+            self._in_event, now = False, clock()
+            self._heartbeat.at, self._heartbeat.phase = now, self.timeline.phase
+            self._host_cost_s += now - started
 
-    def _callback(self, probe: Probe, work: Callable[..., object]) -> Callable[..., None]:
-        return partial(self.enter, self._probes.call, probe, work)
+    def _callback(self, probe: Probe, method: Callable[..., object]) -> Callable[..., None]:
+        return partial(self.dispatch, self._probes.call, probe, method)
 
-    # Events, in the order of a step.
+    # The events of a step, in order.
 
-    def begin_gap(self, phase: str) -> None:
-        """Time between phases is data time by default. An adapter that sees the fetch says which is which."""
-        self.gap = OTHER
+    def gap_begin(self, phase: str) -> None:
+        """For an adapter that sees the data being fetched. Otherwise all time between micro-batches is data time."""
+        self._gap_phase = OTHER
         self.timeline.enter(phase)
 
-    def idle(self, ended: bool) -> None:
-        """The gap under way is evaluation or saving. Training time starts again now if ``ended``."""
-        self._remove_hooks()
-        self.timeline.turn_idle()
-        if ended:
-            self.timeline.end_idle()
-        self.finalizer.poll()
-
-    def pause(self) -> None:
-        """Evaluation or saving begins now. `idle` says when it has ended."""
-        self.timeline.split()
-        self.idle(ended=False)
-
     def attach_hooks(self) -> None:
-        """Hook the layers if this step is deep."""
-        if self.step.deep and not self._attached:
-            self._attached = True
-            self.tracer.attach_hooks(self.step)
+        """Put the hooks for this step in place. `forward_begin` does this too."""
+        if not self._hooks_attached:
+            self._hooks_attached = True
+            if self.step.deep:
+                self._tracer.attach_hooks(self.step)
             self._probes.emit("attach_hooks", self.step)
 
     def forward_begin(self, args: Sequence[Any], kwargs: Mapping[str, Any], module: nn.Module | None = None) -> None:
+        """A training forward begins with these inputs. ``module`` is the root module that is called, if known."""
+        step, state = self.step, self._state
         if self.timeline.phase == IDLE:  # nothing marked where the idle time ended and the fetch began
-            self.timeline.whole = False
-        if self.done == self._start:
-            self._follow_device()
+            self.timeline.mark_unreliable()
+        if not self.steps_taken:
+            self._update_device()
         self.step_has_started = self.forward_seen = True
-        self.timeline.enter(OTHER if self.step.deep else FORWARD)
-        if self.step.deep:
-            self.attach_hooks()
-        self.context.batch = self._batch = self.batches.read(args, kwargs)
-        kind = self.context.device.kind
-        if torch.is_autocast_enabled(kind):
-            self.context.autocast = torch.get_autocast_dtype(kind)
-        self._probes.emit("forward_begin", self.step, self.context.batch)
-        self.settings.forward(first_step=self.done == self._start)
-        if self.step.deep:
-            self.tracer.forward_begin(module)
+        self.timeline.enter(OTHER if step.deep else FORWARD)  # attaching hooks is too slow to count as forward
+        self.attach_hooks()
+        state.batch = self._micro_batch = self._batch_reader.read(args, kwargs)
+        if torch.is_autocast_enabled(state.device.kind):
+            state.autocast = torch.get_autocast_dtype(state.device.kind)
+        self._probes.emit("forward_begin", step, state.batch)
+        self._planner_config.forward_begin(state.batch, first_step=not self.steps_taken)
+        if step.deep:
+            self._tracer.forward_begin(module)
             self.timeline.enter(FORWARD)
 
-    def forward_resume(self) -> None:
-        """A forward that brings no samples of its own."""
-        if not self.in_forward:
+    def extra_forward_begin(self) -> None:
+        """A forward begins that brings no samples of its own, such as a target network's. `forward_end` follows."""
+        if self.timeline.phase != FORWARD:
             self.attach_hooks()
-            self.context.batch = self._batch
-            self.tracer.forward_begin(None)
+            self._state.batch = self._micro_batch
+            self._tracer.forward_begin(None)
             self.timeline.enter(FORWARD)
 
     def forward_end(self, output: Any) -> None:
-        self._between_phases()
+        self._leave_phase()
         if self.step.deep:
-            self.tracer.forward_end(self.step, output)
+            self._tracer.forward_end(self.step, output)
         self._probes.emit("forward_end", self.step, output)
-        self.context.batch = None
-        self.finalizer.poll()
+        self._state.batch = None
+        self._finalizer.poll()
+
+    def request_backward_events(self) -> bool:
+        """For an adapter that must add hooks to see a backward: whether this step needs the backward events.
+
+        A step needs none if it is not sampled and no probe listens. It is then not split into phases.
+        """
+        listeners = self._probes.listeners
+        if self.step.cadence >= Cadence.SAMPLED or listeners("backward_end") or listeners("gradients_ready"):
+            return True
+        self.timeline.mark_backward_sampled_out()
+        return False
 
     def backward_begin(self) -> None:
         self.step_has_started = True
@@ -185,148 +262,190 @@ class StepMonitor:
 
     def backward_end(self) -> None:
         if self.timeline.phase == BACKWARD:
-            self._between_phases()
+            self._leave_phase()
         self._probes.emit("backward_end", self.step)
-        self.finalizer.poll()
+        self._finalizer.poll()
 
     def gradients_ready(self) -> None:
-        self._emit_timed("gradients_ready")
-        if self._updating is not None:  # in an optimizer's closure, the update has yet to come
-            self._emit_timed("update_begin", self._updating)
+        """The gradients are averaged over ranks and not yet clipped."""
+        self._emit_with_device_cost("gradients_ready")
+        if self._updating is not None:  # the backward ran in an optimizer's closure, so the update has yet to come
+            self._emit_with_device_cost("update_begin", self._updating)
+
+    def report_gradient_norm(self, norm: Any) -> None:
+        """The framework has computed the whole gradient's norm. Only the first counts: later ones are clipped."""
+        if "train/grad_norm" not in self.step.reported:
+            self.step.report("train/grad_norm", norm)
+
+    def late_scaler_found(self, scaler: Any) -> None:
+        """The job turns out to use a `GradScaler`, so this step's gradients were read while still scaled."""
+        self.layout.use_scaler(scaler)
+        self.step.scale_unknown = self.layout.scaler is not None
 
     def update_begin(self, optimizer: int = 0) -> None:
+        """The optimizer with this index begins its step."""
         self.step_has_started = True
         if self.step.deep:
             self.timeline.enter(OTHER)
-        self._emit_timed("update_begin", optimizer)
+        self._emit_with_device_cost("update_begin", optimizer)
         self._updating = optimizer
         self.timeline.enter(OPTIMIZER)
 
     def update_end(self, optimizer: int = 0) -> None:
         self._updating = None
         self.timeline.enter(OTHER)
-        self._emit_timed("update_end", optimizer)
+        self._emit_with_device_cost("update_end", optimizer)
 
     def micro_batch_failed(self) -> None:
-        """A forward or backward has raised. What it had counted is dropped, and the step's time is in doubt."""
-        self.timeline.whole = False
+        """A forward or backward has raised. Its counts are dropped, and the step gets no total time."""
+        self.timeline.mark_unreliable()
         self._probes.emit("micro_batch_failed", self.step)
 
     def micro_batch_end(self, result: MicroBatchResult, last: bool) -> None:
-        if self.timeline.phase == FORWARD:  # its end was missed, so it has run on through backward
+        """``last`` is true if the micro-batch is known to be the step's last."""
+        if self.timeline.phase == FORWARD:  # the forward's end was missed, so the interval includes the backward
             self.timeline.relabel(OTHER)
-        self.step.last_micro_batch = last
-        self._probes.emit("micro_batch_end", self.step, result)
-        self.context.batch, self._batch, self.step_has_started = None, None, True
+        self._probes.emit("micro_batch_end", self.step, result, last)
+        self._state.batch, self._micro_batch, self.step_has_started = None, None, True
         if not last:
-            self.timeline.enter(self.gap)
+            self.timeline.enter(self._gap_phase)
 
     def step_end(self) -> None:
-        step, started = self.step, self._clock()
-        if self.done == self._start:  # lazy modules have their parameters by now
-            self._follow_device()
-            self.context.metadata.set("model", describe_model(self.context.layout))
-        timeline = self.timeline
-        self.done, boundary = step.number, None
+        """End the step, queue it for the device, and begin the next."""
+        step, started = self.step, self._machine.clock()
+        if not self.steps_taken:  # lazy modules have their parameters by now
+            self._update_device()
+            self._metadata.set("model", describe_model(self.layout))
+        timeline, boundary = self.timeline, None
+        self.last_step = step.number
         try:
             timeline.enter(OTHER)
-            timeline.whole &= self.forward_seen or not timeline.was_idle  # or training was taken for evaluation
-            self._probes.emit("step_end", step)
+            if timeline.was_idle and not self.forward_seen:  # the training may have been taken for evaluation
+                timeline.mark_unreliable()
             if step.deep:
-                self.tracer.step_end()
+                self._state.autocast = self._tracer.autocast or self._state.autocast
+                self._tracer.step_end()
+            self._probes.emit("step_end", step)
             self._remove_hooks()
-            boundary = timeline.end(step)
-            self.finalizer.post(step, timeline)
-            so_far = self._clock() - started  # `enter` is about to add this again
-            step.cost_s, self.context.cost_s = self.context.cost_s + so_far, -so_far
+            boundary = timeline.end()
+            # Charge this step with this event's time so far. `_run_guarded` adds the whole event to the next step's.
+            elapsed_s = self._machine.clock() - started
+            cost_s, self._host_cost_s = self._host_cost_s + elapsed_s, -elapsed_s
+            self._finalizer.add_training_step(step, timeline, cost_s, self._device_cost)
+            self._finalizer.poll()
         finally:  # whatever went wrong with this step, the next starts clean
             self._begin_step(boundary)
-        self.heartbeat.done, self.heartbeat.thread_id = self.done, threading.get_ident()
-        self.finalizer.poll()
-        self.finalizer.worker.at_step_end(self.done)
-        self.timeline.enter(self.gap)
+        self._heartbeat.last_step, self._heartbeat.thread_id = self.last_step, threading.get_ident()
+        self._worker.at_step_end(self.last_step)
+        self.timeline.enter(self._gap_phase)
         self.guard.raise_held()
 
+    # Events outside the order of a step.
+
+    def idle_begin(self) -> None:
+        """An evaluation or a save begins now."""
+        self.timeline.split()
+        self.idle_seen()
+
+    def idle_seen(self) -> None:
+        """An evaluation or a save is running. If its start was not reported, the whole current gap counts as idle."""
+        self._remove_hooks()
+        self.timeline.turn_idle()
+        self._finalizer.poll()
+
+    def idle_end(self) -> None:
+        """An evaluation or a save has ended, and training time starts again now."""
+        self.idle_seen()
+        self.timeline.end_idle()
+
     def log(self, metrics: Mapping[str, Any]) -> None:
-        """Record the user's scalars: with the step under way, or else with the one that last ended."""
-        self.finalizer.poll()
-        step = self.step if self.step_has_started else Step(self.done, False, self.context.machine)
-        step.report_all(metrics, self.guard)
-        if step is not self.step:
-            self.finalizer.post(step)
-            self.finalizer.poll()
+        """Record the user's scalars: with the step that is running, or else with the one that ended last."""
+        if self.step_has_started:
+            self.step.report_user_metrics(metrics, self.guard)
+            self._finalizer.poll()
+        else:
+            step = Step(self.last_step, self._machine)
+            step.report_user_metrics(metrics, self.guard)
+            self._finalizer.add_logged_metrics(step)
 
     def epoch_end(self) -> None:
         """For a framework that does not count epochs itself."""
-        self.finalizer.poll()
-        step = Step(self.done, False, self.context.machine)
+        step = Step(self.last_step, self._machine)
         step.metrics.ends_epoch = True
-        self.finalizer.post(step)
-        self.finalizer.poll()
-
-    def flush(self) -> None:
-        self.finalizer.poll()
-        self.finalizer.flush()
-
-    def collect(self) -> None:
-        """Hand over the ended steps, waiting a moment for the device. Only for when the user ends a tracker's run."""
-        self.enter(self.finalizer.poll)
-        self.enter(self.finalizer.await_device)
+        self._finalizer.add_logged_metrics(step)
 
     def report_error(self, error: BaseException) -> None:
-        self.finalizer.report_error(self.step.number, error)
+        """The running step has raised. The program may catch the exception and go on."""
+        self._finalizer.report_error(self.step.number, error)
+
+    def flush(self) -> None:
+        """Wait a moment for the run log to hold every ended step. Only for when the user asks to see the run."""
+        self._finalizer.wait_for_device(_FLUSH_WAIT_S)
+        self._worker.flush(_FLUSH_WAIT_S)
 
     def close(self, error: BaseException | None = None) -> None:
+        """Remove every hook and patch, and write out the run. ``error`` is what ended the job, if anything did."""
         if self.closed:
             return
         self.closed = True
         deadline = time.monotonic() + CLOSE_WAIT_S
         try:
-            for undo in (*self.on_close, self.tracer.close):
-                self.guard.attempt("removing the hooks", undo)
-            self.guard.attempt("reading the last steps", self.finalizer.poll)
-            self.finalizer.drain(_DEVICE_WAIT_S)
+            for cleanup in (self.patcher.undo, *self._cleanups, self._tracer.close):
+                self.guard.attempt("removing the hooks", cleanup)
+            self._finalizer.close(_DEVICE_WAIT_S)
             self._probes.close()
             if error is not None:
                 self.guard.attempt("recording the error", self.report_error, error)
         finally:
             if error is not None:
-                self.context.metadata.set("error", f"{type(error).__name__}: {error}"[:2000])
-            self.context.metadata.set("state", "finished" if error is None else "failed")
-            self.finalizer.worker.finish(deadline)
-            self.finalizer.worker.wait()
-            self.after_close()
-        self.finalizer.alert_handler.respond(may_stop=False)
+                self._metadata.set("error", f"{type(error).__name__}: {error}"[:MOST_ERROR_CHARACTERS])
+            self._metadata.set("state", "finished" if error is None else "failed")
+            self._worker.finish(deadline)
+            self._worker.wait()
+            sinks = self._sinks.reopenable()
+            self._after_close(PostRunLogger(self.log_dir, self.last_step, sinks, self.guard, self._rank))
+        self.alert_handler.handle_pending(may_stop=False)
         self.guard.raise_held()
 
     def _begin_step(self, boundary: TimingEvent | None) -> None:
-        device = self.context.device
-        self.step = Step(self.done + 1, self.context.overhead.is_deep(self.steps_taken), self.context.machine)
-        self.step_has_started, self.forward_seen, self._updating = False, False, None
-        # What we do between two steps is not the wait for data.
-        self.timeline = Timeline(device, device.mark(), DATA) if boundary is None else Timeline(device, boundary, OTHER)
+        """``boundary`` is the timing event at which the previous step ended."""
+        device = self._state.device
+        self.step = Step(self.last_step + 1, self._machine, self.controller.cadence_of(self.steps_taken))
+        self.step_has_started = self.forward_seen = False
+        self._updating, self._device_cost = None, []
+        self._probes.select_for(self.step)
+        if boundary is None:
+            self.timeline = Timeline(device, device.record_event(), DATA)
+        else:  # our own work between two steps is not a wait for data
+            self.timeline = Timeline(device, boundary, OTHER)
 
-    def _follow_device(self) -> None:
-        """A model may be moved between being watched and its first step."""
-        device = self.context.machine.device(self.context.layout.device())
-        if device is not self.context.device:
-            self.context.device, self.timeline = device, Timeline(device, device.mark(), OTHER)
-            self.timeline.whole = False
-            self.context.metadata.set("hardware", describe_hardware(device, self.context.layout.world_size))
+    def _finalize_pending_steps(self) -> None:
+        """Called when the user ends a tracker's run, since no later event may come to poll for the last steps."""
+        self.dispatch(self._finalizer.wait_for_device, _FLUSH_WAIT_S)
 
-    def _between_phases(self) -> None:
+    def _update_device(self) -> None:
+        """Follow a model that was moved to another device between `watch` and its first step."""
+        device = self._machine.device(self.layout.device())
+        if device is not self._state.device:
+            self._state.device, self.timeline = device, Timeline(device, device.record_event(), OTHER)
+            self.timeline.mark_unreliable()
+            self._metadata.set("hardware", describe_hardware(device, self.layout.world_size))
+
+    def _leave_phase(self) -> None:
+        """End a forward or backward, which may have run inside an optimizer's closure."""
         self.timeline.enter(OTHER if self._updating is None else OPTIMIZER)
 
     def _remove_hooks(self) -> None:
-        if self._attached:
-            self._attached = False
-            self.tracer.remove_hooks()
-            self._probes.remove_hooks()
+        if self._hooks_attached:
+            self._hooks_attached = False
+            if self.step.deep:
+                self._tracer.remove_hooks()
+            self._probes.emit("remove_hooks", self.step)
 
-    def _emit_timed(self, event: str, *args: Any) -> None:
+    def _emit_with_device_cost(self, event: str, *args: Any) -> None:
         """For the events on which a deep step gives an accelerator real work, whose time is part of our cost."""
-        step, device = self.step, self.context.device
-        start = step.mark(device) if step.deep and device.is_async else None
+        step, device = self.step, self._state.device
+        start = step.record_event(device) if step.deep and device.is_async else None
         self._probes.emit(event, step, *args)
         if start is not None:
-            step.device_cost.append(Span(device, start, step.mark(device)))
+            self._device_cost.append(Span(device, start, step.record_event(device)))

@@ -1,4 +1,4 @@
-"""What an Accelerator knows. A loop that uses one is otherwise followed like any other."""
+"""Reads an Accelerator's settings. A loop that uses one is otherwise followed like any other."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ..engine.describe import FrameworkInfo
 
 
 def batch_replicas(accelerator: Any) -> int | None:
-    """Under tensor, context or sequence parallelism, several ranks are given the same batch."""
+    """How many ranks are given the same batch, as under tensor, context or sequence parallelism."""
     config = getattr(accelerator, "parallelism_config", None)
     return None if config is None else int(config.non_data_parallel_size)
 
@@ -20,9 +20,13 @@ def autocast_dtype(accelerator: Any) -> torch.dtype | None:
     return {"fp16": torch.float16, "bf16": torch.bfloat16}.get(accelerator.mixed_precision)
 
 
-def framework(accelerator: Any, start_step: int) -> FrameworkInfo:
+def framework_info(accelerator: Any, start_step: int) -> FrameworkInfo:
     logs = str(accelerator.logging_dir or "")
-    runs_dir = Path(logs if logs and "://" not in logs else "runs")
     return FrameworkInfo(
-        "accelerate", runs_dir, start_step, None, accelerator.trackers, None, batch_replicas(accelerator)
+        "accelerate",
+        runs_dir=Path(logs if logs and "://" not in logs else "runs"),
+        start_step=start_step,
+        trackers=accelerator.trackers,
+        batch_replicas=batch_replicas(accelerator),
+        autocast=autocast_dtype(accelerator),
     )

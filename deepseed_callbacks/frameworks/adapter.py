@@ -1,4 +1,4 @@
-"""What all adapters share: starting a run safely, and what remains of it after its end."""
+"""The base class of framework adapters: starting a run safely, passing events to it, and what remains after its end."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def unwrap_optimizer(optimizer: Any) -> Any:
 
 
 def root_modules(module: nn.Module) -> Iterator[nn.Module]:
-    """The model, or for a container of models such as a GAN's, each of them."""
+    """The modules that a training loop calls: the model, or each model in a container of them, such as a GAN's."""
     if has_forward(module):
         yield module
     else:
@@ -41,43 +41,43 @@ def root_modules(module: nn.Module) -> Iterator[nn.Module]:
 
 
 class Adapter:
-    """Holds one run at a time. With no run open, because it is disabled or failed to start, events do nothing."""
+    """Translates one framework's events into a `StepMonitor`'s. It holds one run at a time.
+
+    With no run open, because DeepSeed is disabled or failed to start, events do nothing.
+    """
 
     make_machine: Callable[[], Machine] = Machine  # tests put their clock and devices here
 
+    # These defaults are on the class, so that they also hold for an adapter that an earlier release pickled.
+    monitor: StepMonitor | None = None  # while a run is open
+    _post_run: PostRunLogger | None = None  # once it has closed
+    _deepspeed: DeepSpeedEvents | None = None
+
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.options = Options.parse(options)
-        self.step_monitor: StepMonitor | None = None
-        self._last: PostRunLogger | None = None
-        self._engine: DeepSpeedEvents | None = None
 
     @property
     def log_dir(self) -> Path | None:
-        """Other ranks learn rank 0's within a second or so."""
-        return (
-            self.step_monitor.finalizer.worker.log_dir
-            if self.step_monitor
-            else self._last.log_dir
-            if self._last
-            else None
-        )
+        """The run directory. Other ranks learn rank 0's within a second or so."""
+        run = self.monitor or self._post_run
+        return None if run is None else run.log_dir
 
     @classmethod
-    def idle_copy(cls, adapter: Adapter) -> Adapter:
-        """One with the same options and no run, which can be pickled."""
+    def copy_without_run(cls, adapter: Adapter) -> Adapter:
+        """An adapter with the same options and no run, which can be pickled."""
         copy = cls({})
         copy.options = adapter.options
         return copy
 
     def check_patterns(self, model: nn.Module) -> None:
-        """Raise for a pattern that matches nothing. That is the user's fault, so it is not guarded."""
+        """Raise for a ``layers`` or ``gates`` pattern that matches nothing. That is the user's mistake, so no guard."""
         if not disabled() and (self.options.layers or self.options.gates):
             LayerMap(model, self.options.layers).match(self.options.gates or (), "gates")
 
     def start(self, model: nn.Module, setup: Callable[[], None]) -> None:
-        """Close any earlier run, and call ``setup``, which calls `open` and then hooks the framework."""
+        """Close any earlier run, and call ``setup`` guarded. It calls `open`, and then hooks the framework."""
         self.close()
-        self._last = None
+        self._post_run = None
         if disabled():
             return
         self.check_patterns(model)
@@ -88,65 +88,63 @@ class Adapter:
     def open(
         self, model: nn.Module, optimizers: Sequence[Any], framework: FrameworkInfo, scaler: Any = None
     ) -> StepMonitor:
+        """Create the run's `StepMonitor`."""
         # A notebook cell that is run again leaves its last monitor behind, holding the old optimizer's memory.
         for earlier in shutdown.open_monitors():
-            if unwrap_model(earlier.context.layout.model) is unwrap_model(model):
+            if unwrap_model(earlier.layout.model) is unwrap_model(model):
                 earlier.close()
         job, layers = Job.current(), LayerMap(model, self.options.layers)
         layout = choose_layout(model, list(map(unwrap_optimizer, optimizers)), layers, scaler, job.world_size)
         if layout.device().type == "xla":
             raise NotImplementedError("XLA devices are not supported, since each reading would cut the graph")
-        self.step_monitor = step_monitor = StepMonitor(
-            layout, self.options, framework, job, self._guard, self.make_machine()
+        self.monitor = StepMonitor(
+            layout, self.options, framework, job, self._guard, self.make_machine(), self._after_close
         )
-        step_monitor.after_close = self._let_go
-        return step_monitor
+        return self.monitor
 
-    def _let_go(self) -> None:
-        """A closed monitor must not keep the model on the GPU."""
-        self._engine = None
-        if self.step_monitor is not None:
-            self._last, self.step_monitor = PostRunLogger.of(self.step_monitor), None
+    def _after_close(self, post_run: PostRunLogger) -> None:
+        """Drop every reference to the model, so that a closed monitor does not keep it on the GPU."""
+        self._post_run, self.monitor, self._deepspeed = post_run, None, None
 
     def event(self, work: Callable[..., object], *args: Any) -> None:
-        """Call ``work(cycle, *args)`` as an event of the open run."""
-        if self.step_monitor is not None:
-            self.step_monitor.enter(work, self.step_monitor, *args)
+        """Call ``work(monitor, *args)`` through `StepMonitor.dispatch`, if a run is open."""
+        if self.monitor is not None:
+            self.monitor.dispatch(work, self.monitor, *args)
 
-    def respond(self) -> None:
-        """Act on alerts, at a step's end. This is outside the guard, since stopping must get through."""
-        if self.step_monitor is not None:
+    def handle_alerts(self) -> None:
+        """Do what ``on_alert`` asks, at a step's end. This is outside the guard, since stopping must get through."""
+        if self.monitor is not None:
             try:
-                self.step_monitor.finalizer.alert_handler.respond()
+                self.monitor.alert_handler.handle_pending()
             except TrainingStopped as stop:
                 self.close(stop)
                 raise
 
     def log(self, metrics: Mapping[str, Any]) -> bool:
-        """Whether there is a run, open or closed, to take them."""
-        if self._last is not None:
-            self._last.log(metrics)
+        """Record the user's scalars. Returns whether there is a run, open or closed, to take them."""
+        if self._post_run is not None:
+            self._post_run.log(metrics)
         self.event(StepMonitor.log, metrics)
-        return self._last is not None or self.step_monitor is not None
+        return self.log_dir is not None
 
     def log_evaluation(self, read: Callable[[], Mapping[str, Any]]) -> None:
-        """`log`, where finding the metrics may itself go wrong."""
-        if self.step_monitor is not None or self._last is not None:
+        """`log` what ``read`` returns, guarding the call to ``read`` too."""
+        if self.log_dir is not None:
             self._guard.attempt("reading the evaluation's metrics", lambda: self.log(read()))
 
-    def while_idle(self, work: Any, *args: Any, **kwargs: Any) -> Any:
-        """A wrapper for a framework's method that saves a checkpoint."""
-        resumes = self.step_monitor is not None and self.step_monitor.timeline.phase != IDLE
-        self.event(StepMonitor.pause)
+    def count_as_idle(self, method: Any, *args: Any, **kwargs: Any) -> Any:
+        """A `MethodPatcher` wrapper for a framework's method that saves a checkpoint."""
+        was_training = self.monitor is not None and self.monitor.timeline.phase != IDLE
+        self.event(StepMonitor.idle_begin)
         try:
-            return work(*args, **kwargs)
+            return method(*args, **kwargs)
         finally:
-            self.event(StepMonitor.idle, resumes)
+            self.event(StepMonitor.idle_end if was_training else StepMonitor.idle_seen)
 
-    def closing_on_error(self, work: Any, *args: Any, **kwargs: Any) -> Any:
-        """A wrapper for a framework that tells its callbacks nothing when training dies."""
+    def close_on_error(self, method: Any, *args: Any, **kwargs: Any) -> Any:
+        """A `MethodPatcher` wrapper for a framework that does not tell its callbacks when training raises."""
         try:
-            return work(*args, **kwargs)
+            return method(*args, **kwargs)
         except BaseException as error:
             self.close(error)
             raise
@@ -155,5 +153,5 @@ class Adapter:
         self.event(StepMonitor.flush)
 
     def close(self, error: BaseException | None = None) -> None:
-        if self.step_monitor is not None:
-            self.step_monitor.close(error)
+        if self.monitor is not None:
+            self.monitor.close(error)

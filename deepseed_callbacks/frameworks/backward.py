@@ -1,91 +1,90 @@
-"""Notices a backward pass that the user starts, and the moment when all its gradients are in place."""
+"""Detects the backward passes of a plain training loop, and the moment when all their gradients are in place."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 import torch
-from torch._dynamo.eval_frame import skip_code
 from torch.utils.hooks import RemovableHandle
 
 from ..engine.step_monitor import StepMonitor
+from ..torch_utils.compat import never_compile
 from ..torch_utils.hooks import at_backward_end, call_uncompiled, output_nodes
 from .deepspeed import DeepSpeedEvents
 
 
-class _State:
-    """What the parameters' hooks need. The garbage collector cannot see through those, so it holds nothing strongly."""
-
-    __slots__ = ("_watch", "accumulated", "running")
-
-    def __init__(self, watch: BackwardDetector) -> None:
-        self._watch = weakref.ref(watch)
-        self.running = self.accumulated = False
-
-    def on_parameter(self, parameter: torch.Tensor) -> None:
-        if self.running and self.accumulated:  # as for all but a backward's first, so no call comes before this
-            return
-        if not torch.compiler.is_compiling() and (watch := self._watch()) is not None:
-            self.accumulated = True
-            if not self.running:
-                call_uncompiled(watch._at_parameter, parameter)
-
-
-skip_code(_State.on_parameter.__code__)
-
-
 class BackwardDetector:
-    def __init__(self, step_monitor: StepMonitor, engine: DeepSpeedEvents | None) -> None:
-        self._step_monitor, self._engine = step_monitor, engine
-        self._state = _State(self)
-        self._handles: list[RemovableHandle] = []
-        self._at_output = partial(step_monitor.enter, self._begin, True)
-        self._at_parameter = partial(step_monitor.enter, self._begin, False)
-        self._at_end = partial(step_monitor.enter, self._end)
-        step_monitor.on_close.append(self.release)
+    """Sees a backward begin through a hook on the model's output, and end through autograd's queue of callbacks.
 
-    @property
-    def running(self) -> bool:
-        return self._state.running
+    On deep steps every parameter also has a hook. Those detect a backward that does not pass through the output, such
+    as a weight penalty's, and tell `backward()` from `autograd.grad()`, which leaves the parameters' gradients alone.
+    """
 
-    @running.setter
-    def running(self, value: bool) -> None:
-        self._state.running = value
+    def __init__(self, monitor: StepMonitor, deepspeed: DeepSpeedEvents | None) -> None:
+        self._monitor, self._deepspeed = monitor, deepspeed
+        self._running = False
+        self._accumulated = False  # whether the running backward has added to a parameter's gradient
+        self._parameter_hooks: dict[int, RemovableHandle] = {}  # by the parameter's id
+        self._on_output = partial(monitor.dispatch, self._begin_at_output)
+        self._on_end = partial(monitor.dispatch, self._end)
+        monitor.on_close(self.unhook_parameters)
 
-    def follow(self, output: Any) -> None:
-        """Backward begins when it reaches a model's output."""
-        self.running = False  # a backward that raised never said that it had ended
-        for node in output_nodes(output):
-            node.register_prehook(self._at_output)
+    def hook_output(self, output: Any) -> None:
+        """Called after each training forward, with the model's output."""
+        self._running = False
+        if self._deepspeed is not None or self._monitor.request_backward_events():
+            for node in output_nodes(output):
+                node.register_prehook(self._on_output)
+        if self._monitor.step.deep:  # the loop may have unfrozen some parameters since the step began
+            self.hook_parameters()
 
-    def hold(self, parameters: Iterable[torch.Tensor]) -> None:
-        """Also notice a backward that does not pass through the output. This costs a call per parameter."""
-        self.running = False
-        self.release()
-        if self._engine is None:
-            hook = self._state.on_parameter
-            self._handles = [each.register_post_accumulate_grad_hook(hook) for each in parameters]
-
-    def release(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
-
-    def _begin(self, at_start: bool, _: Any) -> None:
-        if self.running or (self._engine is not None and self._engine.in_backward):
+    def hook_parameters(self) -> None:
+        """Hook each trainable parameter that has no hook yet."""
+        self._running = False
+        if self._deepspeed is not None:
             return
-        self.running = True
-        if at_start:
-            self._step_monitor.backward_begin()
-        at_backward_end(self._at_end)
+        layout, hook = self._monitor.layout, partial(_on_gradient_accumulated, weakref.ref(self))
+        for optimizer in range(len(layout.optimizers)):
+            for parameter in layout.trainable(optimizer):
+                if id(parameter) not in self._parameter_hooks:
+                    self._parameter_hooks[id(parameter)] = parameter.register_post_accumulate_grad_hook(hook)
+
+    def unhook_parameters(self) -> None:
+        while self._parameter_hooks:
+            self._parameter_hooks.popitem()[1].remove()
+
+    def take_unfinished(self) -> bool:
+        """Whether the last backward began and never ended, which means that it raised. Asking resets this."""
+        unfinished, self._running = self._running, False
+        return unfinished
+
+    def _begin_at_output(self, gradients: Any) -> None:
+        if not self._running and not (self._deepspeed is not None and self._deepspeed.in_backward):
+            self._begin()
+            self._monitor.backward_begin()
+
+    def _begin(self) -> None:
+        at_backward_end(self._on_end)
+        self._running = True
 
     def _end(self) -> None:
-        self.running = False
-        self._step_monitor.backward_end()
-        # After `autograd.grad`, what the parameters hold is not this backward's gradient.
-        stale = bool(self._handles) and self._step_monitor.context.layout.whole and not self._state.accumulated
-        self._state.accumulated = False
-        if self._engine is None and not stale:
-            self._step_monitor.gradients_ready()
+        # Sharded gradients are written by FSDP, and need not pass a parameter's hook.
+        can_tell = bool(self._parameter_hooks) and self._monitor.layout.whole
+        changed_gradients = self._accumulated or not can_tell
+        self._running = self._accumulated = False
+        self._monitor.backward_end()
+        if self._deepspeed is None and changed_gradients:
+            self._monitor.gradients_ready()
+
+
+def _on_gradient_accumulated(reference: weakref.ref[BackwardDetector], parameter: torch.Tensor) -> None:
+    """The parameters' hook. The garbage collector cannot see into such hooks, so it holds the detector weakly."""
+    if not torch.compiler.is_compiling() and (detector := reference()) is not None:
+        detector._accumulated = True
+        if not detector._running:
+            call_uncompiled(detector._monitor.dispatch, detector._begin)
+
+
+never_compile(_on_gradient_accumulated.__code__)  # a backward inside a compiled function must run it too

@@ -1,4 +1,4 @@
-"""Notices the forwards that a plain loop runs, and tells training from evaluation."""
+"""Detects the forward passes of a plain training loop, and tells training from evaluation."""
 
 from __future__ import annotations
 
@@ -6,97 +6,100 @@ import sys
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
-from torch._C import _is_tracing, is_grad_enabled
-from torch.compiler import is_compiling
 
 from ..engine.step_monitor import StepMonitor
-from ..instrument.graph import in_backward
-from ..torch_utils.hooks import HookHandle, MethodPatcher
+from ..torch_utils.compat import COMPILED_CALL
+from ..torch_utils.hooks import ForwardHooks, in_backward
 from ..torch_utils.wrappers import compiles_itself, is_a, unwrap_model
 from .adapter import root_modules
 from .backward import BackwardDetector
 
 
 class ForwardDetector:
-    def __init__(self, step_monitor: StepMonitor, backward: BackwardDetector) -> None:
-        self.inside: nn.Module | None = None  # the entrance whose forward is running
-        self.evaluated = False  # since the last training forward
-        self.seen = False
-        self.trains_in_eval_mode = True  # until a step shows otherwise
-        self._step_monitor, self._backward = step_monitor, backward
-        self._hooked: set[int] = set()  # module ids; `nn.DataParallel` replicas share its hooks
-        self._handled = 0  # the id of what the caller was already handling when the forward began
-        self._evaluating = False
-        self._no_grad_steps: set[int] = set()  # the latest with a forward in training mode without gradients
+    """Hooks the model's root modules. A forward without gradients is an evaluation, and so is one in eval mode.
+
+    There are two exceptions. Some jobs train in eval mode. And a forward without gradients in training mode, on step
+    after step, is part of training: a target network's, say, or the one that makes a GAN's fake samples.
+    """
+
+    def __init__(self, monitor: StepMonitor, backward: BackwardDetector) -> None:
+        self.running: nn.Module | None = None  # the root module whose forward is running
+        self.evaluating = False  # whether the latest forward was an evaluation
+        self.training_seen = False  # whether any forward was a training one
+        self._monitor, self._backward = monitor, backward
+        self._trains_in_eval_mode = True  # until a step shows otherwise
+        self._outer_error_id = 0  # of the exception that the caller was already handling when the forward began
+        self._no_grad_steps: set[int] = set()  # the last two steps, if they had a no-grad forward in training mode
 
     def hook(self, model: nn.Module) -> None:
-        step_monitor = self._step_monitor
+        """Follow the forwards of this model, or of this wrapper around it."""
+        monitor = self._monitor
         for module in root_modules(model):
-            step_monitor.tracer.leave_to_adapter(module)
+            monitor.add_root_module(module)
             if is_a(module, "RecursiveScriptModule"):  # it takes no hooks
                 continue
             if compiles_itself(module):  # its hooks would be compiled with it
-                patcher = MethodPatcher()
-                patcher.wrap(module, "_compiled_call_impl", partial(self._around_compiled, module))
-                step_monitor.on_close.append(patcher.undo)
+                monitor.patcher.wrap(module, COMPILED_CALL, partial(self._around_compiled_call, module))
             else:
-                self._hooked.add(id(module))
-                before = module.register_forward_pre_hook(self._before_hook, with_kwargs=True, prepend=True)
-                after = module.register_forward_hook(self._after_hook, always_call=True)
-                step_monitor.on_close += [HookHandle(before).remove, HookHandle(after).remove]
+                before, after = (partial(monitor.dispatch, event, module) for event in (self._before, self._after))
+                hooks = ForwardHooks(module, before, after)
+                hooks.attach()
+                monitor.on_close(hooks.detach)
 
-    def _around_compiled(self, module: nn.Module, call: Any, *args: Any, **kwargs: Any) -> Any:
-        self._step_monitor.enter(self._before, module, args, kwargs)
+    def micro_batch_end(self, updated: bool) -> None:
+        """Learn from the micro-batch whether the job trains in eval mode. ``updated`` is true if it ends a step."""
+        self.running = None
+        if not self.evaluating and self._trains_in_eval_mode:
+            roots = root_modules(self._monitor.layout.model)
+            self._trains_in_eval_mode = not all(unwrap_model(module).training for module in roots)
+        elif self.evaluating and updated and not self._monitor.forward_seen:
+            self._trains_in_eval_mode = True  # what looked like evaluation has just trained the model
+
+    def _around_compiled_call(self, module: nn.Module, call: Any, *args: Any, **kwargs: Any) -> Any:
+        self._monitor.dispatch(self._before, module, args, kwargs)
         output = None
         try:
             output = call(*args, **kwargs)
         finally:
-            self._step_monitor.enter(self._after, module, output)
+            self._monitor.dispatch(self._after, module, output)
         return output
 
-    def _before_hook(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if not is_compiling() and id(module) in self._hooked and not _is_tracing():
-            self._step_monitor.enter(self._before, module, args, kwargs)
-
-    def _after_hook(self, module: nn.Module, args: Any, output: Any) -> None:
-        if not is_compiling() and module is self.inside and not _is_tracing():
-            self._step_monitor.enter(self._after, module, output)
-
     def _before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        step_monitor = self._step_monitor
-        if in_backward() or self.inside not in (None, module):
+        monitor = self._monitor
+        if in_backward() or self.running not in (None, module):
             return
-        self.inside, self._handled = module, id(sys.exc_info()[1])
-        self._evaluating = not is_grad_enabled() or not (self.trains_in_eval_mode or unwrap_model(module).training)
-        if self._backward.running:  # the last one raised
-            self._backward.running = False
-            step_monitor.micro_batch_failed()
-        routine = False
-        if self._evaluating and unwrap_model(module).training:
-            # Without gradients but in training mode, step after step: a target, or a GAN's fakes.
-            routine = step_monitor.step.number - 1 in self._no_grad_steps
-            self._no_grad_steps = {step_monitor.step.number} | (self._no_grad_steps & {step_monitor.step.number - 1})
-        self.evaluated = self._evaluating = self._evaluating and not routine
-        if routine:
-            step_monitor.forward_resume()
-        elif self._evaluating:
-            step_monitor.idle(ended=False)
+        self.running, self._outer_error_id = module, id(sys.exc_info()[1])
+        if self._backward.take_unfinished():
+            monitor.micro_batch_failed()
+        training_mode = unwrap_model(module).training
+        if torch.is_grad_enabled() and (training_mode or self._trains_in_eval_mode):
+            self.evaluating, self.training_seen = False, True
+            monitor.forward_begin(args, kwargs, module)
+        elif training_mode and self._repeats_no_grad_forward(monitor.step.number):
+            self.evaluating = False
+            monitor.extra_forward_begin()
         else:
-            self.seen = True
-            step_monitor.forward_begin(args, kwargs, module)
+            self.evaluating = True
+            monitor.idle_seen()
+
+    def _repeats_no_grad_forward(self, step: int) -> bool:
+        """Note a no-grad forward in training mode, and return whether the previous step had one too."""
+        self._no_grad_steps = {step} | (self._no_grad_steps & {step - 1})
+        return step - 1 in self._no_grad_steps
 
     def _after(self, module: nn.Module, output: Any) -> None:
-        step_monitor = self._step_monitor
-        if self.inside is not module or in_backward():
+        monitor = self._monitor
+        if self.running is not module or in_backward():
             return
-        self.inside = None
-        if output is None and (error := sys.exc_info()[1]) is not None and id(error) != self._handled:
-            if not self._evaluating:
-                step_monitor.micro_batch_failed()
-            step_monitor.report_error(error)  # the program may catch it, and never close the run with it
-        if self._evaluating:
-            step_monitor.idle(ended=True)
+        self.running = None
+        if output is None and (error := sys.exc_info()[1]) is not None and id(error) != self._outer_error_id:
+            if not self.evaluating:
+                monitor.micro_batch_failed()
+            monitor.report_error(error)  # the program may catch it, and never close the run with it
+        if self.evaluating:
+            monitor.idle_end()
         else:
-            step_monitor.forward_end(output)
-            self._backward.follow(output)
+            monitor.forward_end(output)
+            self._backward.hook_output(output)

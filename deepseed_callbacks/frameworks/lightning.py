@@ -15,9 +15,9 @@ import torch
 
 from ..engine.describe import FrameworkInfo
 from ..engine.step_monitor import StepMonitor
-from ..instrument.graph import in_backward
+from ..instrument.timeline import FORWARD
 from ..probes.base import MicroBatchResult
-from ..torch_utils.hooks import ForwardHooks, Hook, MethodPatcher
+from ..torch_utils.hooks import ForwardHooks, Hook, in_backward
 from .adapter import Adapter, root_modules, unwrap_optimizer
 from .deepspeed import DeepSpeedEvents
 
@@ -58,48 +58,50 @@ class _LightningRun(Adapter):
             int(total) if 0 < total < math.inf else None,
             tuple(trainer.loggers),
             saved,
+            autocast=_AUTOCAST.get(str(trainer.precision)),
         )
-        step_monitor = self.open(strategy.model, trainer.optimizers, framework, getattr(precision, "scaler", None))
-        step_monitor.context.autocast = _AUTOCAST.get(str(trainer.precision))
+        monitor = self.open(strategy.model, trainer.optimizers, framework, getattr(precision, "scaler", None))
         self._in_step = self._in_update = self._updated = False
         self._part_hooks: list[ForwardHooks] = []
         self._returned: Any = None
         self._backwarded: Any = None
-        self._engine = DeepSpeedEvents.of(step_monitor, partial(setattr, self, "_updated", True))
-        patcher = MethodPatcher()
-        step_monitor.on_close += [patcher.undo, self._part_hooks.clear]
+        self._deepspeed = DeepSpeedEvents.if_engine(monitor, partial(setattr, self, "_updated", True))
+        patcher = monitor.patcher
+        monitor.on_close(self._part_hooks.clear)
         patcher.wrap(strategy, "training_step", partial(self._training_step, strategy))
         patcher.wrap(strategy, "backward", self._backward)
-        patcher.wrap(trainer, "save_checkpoint", self.while_idle)
-        if self._engine is None:
+        patcher.wrap(trainer, "save_checkpoint", self.count_as_idle)
+        if self._deepspeed is None:
             patcher.wrap(precision, "optimizer_step", self._optimizer_step)
-            patcher.wrap(precision, "_after_closure", self._after_closure)
+            # Lightning's public hook comes before clipping, which would then count as the optimizer's time.
+            if hasattr(precision, "_after_closure"):
+                patcher.wrap(precision, "_after_closure", self._after_closure)
         if not module.automatic_optimization:
-            self._follow_manual_optimization(step_monitor, module)
+            self._follow_manual_optimization(monitor, module)
 
-    def _follow_manual_optimization(self, step_monitor: StepMonitor, module: Any) -> None:
+    def _follow_manual_optimization(self, monitor: StepMonitor, module: Any) -> None:
         """Forwards may follow a backward within one training step, and optimizers may be stepped unwrapped."""
         for part in (part for child in module.children() for part in root_modules(child)):
             hooks = ForwardHooks(part, partial(self.event, self._resume_forward), lambda output: None)
-            hooks.attach_hooks()
+            hooks.attach()
             self._part_hooks.append(hooks)
-            step_monitor.on_close.append(hooks.detach)
-        for index, optimizer in enumerate(() if self._engine else step_monitor.context.layout.optimizers):
+            monitor.on_close(hooks.detach)
+        for index, optimizer in enumerate(() if self._deepspeed else monitor.layout.optimizers):
             for register, event in (
                 (optimizer.register_step_pre_hook, StepMonitor.update_begin),
                 (optimizer.register_step_post_hook, StepMonitor.update_end),
             ):
-                hook = Hook(optimizer, partial(step_monitor.enter, self._raw_update, event, step_monitor, index))
-                step_monitor.on_close.append(register(hook).remove)
+                hook = Hook(optimizer, partial(monitor.dispatch, self._raw_update, event, monitor, index))
+                monitor.on_close(register(hook).remove)
 
-    def _resume_forward(self, step_monitor: StepMonitor, args: Any, kwargs: Any) -> None:
+    def _resume_forward(self, monitor: StepMonitor, args: Any, kwargs: Any) -> None:
         if self._in_step and not in_backward():
-            step_monitor.forward_resume()
+            monitor.extra_forward_begin()
 
-    def _raw_update(self, event: Any, step_monitor: StepMonitor, index: int, args: Any, kwargs: Any) -> None:
+    def _raw_update(self, event: Any, monitor: StepMonitor, index: int, args: Any, kwargs: Any) -> None:
         if not self._in_update:
             self._updated = True
-            event(step_monitor, index)
+            event(monitor, index)
 
     def _training_step(self, strategy: Any, step: Any, *args: Any, **kwargs: Any) -> Any:
         self.event(self._begin_training_step, strategy, args[:1])
@@ -111,19 +113,19 @@ class _LightningRun(Adapter):
         self.event(self._end_training_step, output)
         return output
 
-    def _begin_training_step(self, step_monitor: StepMonitor, strategy: Any, batch: tuple[Any, ...]) -> None:
-        if self._engine is None:  # a fine-tuning schedule may have replaced them
-            step_monitor.context.layout.optimizers = [unwrap_optimizer(each) for each in strategy.optimizers]
-        step_monitor.forward_begin(batch, {})
-        for hooks in self._part_hooks if step_monitor.step.deep else ():  # back in front of the layers' hooks
-            hooks.remove_hooks()
-            hooks.attach_hooks()
+    def _begin_training_step(self, monitor: StepMonitor, strategy: Any, batch: tuple[Any, ...]) -> None:
+        if self._deepspeed is None:  # a fine-tuning schedule may have replaced them
+            monitor.layout.use_optimizers([unwrap_optimizer(each) for each in strategy.optimizers])
+        monitor.forward_begin(batch, {})
+        for hooks in self._part_hooks if monitor.step.deep else ():  # back in front of the layers' hooks
+            hooks.pause()
+            hooks.attach()
 
-    def _end_training_step(self, step_monitor: StepMonitor, output: Any) -> None:
+    def _end_training_step(self, monitor: StepMonitor, output: Any) -> None:
         loss = output.get("loss") if isinstance(output, Mapping) else output
-        if step_monitor.in_forward:
-            step_monitor.forward_end(loss)
-        self._returned = step_monitor.step.read_later(loss) if isinstance(loss, torch.Tensor) else None
+        if monitor.timeline.phase == FORWARD:
+            monitor.forward_end(loss)
+        self._returned = monitor.step.read_later(loss) if isinstance(loss, torch.Tensor) else None
 
     def _backward(self, backward: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
         self.event(self._before_backward, loss)
@@ -131,19 +133,19 @@ class _LightningRun(Adapter):
         self.event(self._after_backward)
         return result
 
-    def _before_backward(self, step_monitor: StepMonitor, loss: Any) -> None:
+    def _before_backward(self, monitor: StepMonitor, loss: Any) -> None:
         if self._in_step:  # manual optimization
-            if step_monitor.in_forward:
-                step_monitor.forward_end(loss)
+            if monitor.timeline.phase == FORWARD:
+                monitor.forward_end(loss)
             value = loss.detach().float().mean()
             self._backwarded = value if self._backwarded is None else self._backwarded + value
-        step_monitor.backward_begin()
+        monitor.backward_begin()
 
-    def _after_backward(self, step_monitor: StepMonitor) -> None:
-        step_monitor.backward_end()
+    def _after_backward(self, monitor: StepMonitor) -> None:
+        monitor.backward_end()
         # In automatic optimization the last backward is the one inside the optimizer's step.
-        if self._engine is None and (self._in_step or self._in_update):
-            step_monitor.gradients_ready()
+        if self._deepspeed is None and (self._in_step or self._in_update):
+            monitor.gradients_ready()
 
     def _optimizer_step(self, step: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         self._in_update = True
@@ -161,17 +163,17 @@ class _LightningRun(Adapter):
         return result
 
     @staticmethod
-    def _update_event(step_monitor: StepMonitor, event: Any, optimizer: Any) -> None:
-        for index, known in enumerate(step_monitor.context.layout.optimizers):
+    def _update_event(monitor: StepMonitor, event: Any, optimizer: Any) -> None:
+        for index, known in enumerate(monitor.layout.optimizers):
             if known is optimizer or known is getattr(optimizer, "optimizer", None):
-                event(step_monitor, index)
+                event(monitor, index)
 
-    def end_batch(self, step_monitor: StepMonitor) -> None:
+    def end_batch(self, monitor: StepMonitor) -> None:
         loss, updated = self._backwarded if self._returned is None else self._returned, self._updated
         self._returned, self._backwarded, self._updated = None, None, False
-        step_monitor.micro_batch_end(MicroBatchResult(loss), last=updated)
+        monitor.micro_batch_end(MicroBatchResult(loss), last=updated)
         if updated:
-            step_monitor.step_end()
+            monitor.step_end()
 
 
 class DeepSeedLightningCallback(_Callback):
@@ -197,10 +199,10 @@ class DeepSeedLightningCallback(_Callback):
 
     def _remember(self, trainer: Any) -> None:
         # Lightning's own step counts each optimizer apart, so ours is kept beside it.
-        if (step_monitor := self._run.step_monitor) is not None:
+        if (monitor := self._run.monitor) is not None:
             self._state = {
-                **step_monitor.finalizer.state(),
-                "done": step_monitor.done,
+                **monitor.checkpoint_state(),
+                "done": monitor.last_step,
                 "global_step": trainer.global_step,
             }
 
@@ -212,20 +214,20 @@ class DeepSeedLightningCallback(_Callback):
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._run.event(self._run.end_batch)
         self._remember(trainer)
-        self._run.respond()
+        self._run.handle_alerts()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if not (trainer.should_stop or trainer.global_step == trainer.max_steps) or trainer.is_last_batch:
             self._run.event(StepMonitor.log, {"train/epoch": trainer.current_epoch + 1})
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._run.event(StepMonitor.pause)
+        self._run.event(StepMonitor.idle_begin)
 
     def on_validation_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
-        self._run.event(StepMonitor.idle, False)
+        self._run.event(StepMonitor.idle_seen)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        self._run.event(StepMonitor.idle, True)
+        self._run.event(StepMonitor.idle_end)
         if trainer.is_global_zero and not trainer.sanity_checking:
             self._run.log_evaluation(lambda: _evaluation_metrics(trainer))
 
@@ -240,7 +242,7 @@ class DeepSeedLightningCallback(_Callback):
         self._run.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_run": _LightningRun.idle_copy(self._run), "_state": self._state}
+        return {"_run": _LightningRun.copy_without_run(self._run), "_state": self._state}
 
 
 def _evaluation_metrics(trainer: Any, stage: str = "") -> dict[str, Any]:

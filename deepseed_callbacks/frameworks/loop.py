@@ -1,4 +1,4 @@
-"""A training loop of the user's own, followed through hooks on the model and the optimizer."""
+"""The adapter for the user's own training loop, which it follows through hooks on the model and the optimizer."""
 
 from __future__ import annotations
 
@@ -6,185 +6,165 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 from torch.compiler import is_compiling
 
 from ..engine.describe import FrameworkInfo
+from ..engine.post_run import PostRunLogger
 from ..engine.step_monitor import StepMonitor
-from ..instrument.graph import in_backward
 from ..instrument.timeline import IDLE
 from ..pipeline.ranks.job import in_a_job
 from ..probes.base import MicroBatchResult
 from ..sharding.choose import engine_of
-from ..torch_utils.hooks import Hook, HookHandle, MethodPatcher, call_uncompiled, compiler_is_active
+from ..torch_utils.compat import anything_is_compiled, compiler_is_active
+from ..torch_utils.hooks import Hook, HookHandle, call_uncompiled, in_backward
 from ..torch_utils.wrappers import compiles_itself, is_a, outermost, unwrap_model
 from . import accelerate
-from .adapter import Adapter, root_modules
+from .adapter import Adapter
 from .backward import BackwardDetector
 from .deepspeed import DeepSpeedEvents
 from .forwards import ForwardDetector
 from .frames import caller
 
-_OVERDUE = 1024  # micro-batches without a step, before we say so
-_MOST_MICRO_BATCHES = 20_000
+_WARN_AFTER_MICRO_BATCHES = 1024  # without a step, beyond twice as many as any step has had
+_MOST_MICRO_BATCHES = 20_000  # in one step, after which the run is closed, since the step's buffers would keep growing
 
 
-def _anything_compiled() -> bool:
-    return bool(getattr(torch._dynamo.eval_frame, "cached_backends", True))
+class LoopAdapter(Adapter):
+    """What `Monitor` calls. The loop may be plain PyTorch, or use Accelerate or a DeepSpeed engine."""
 
-
-class Loop(Adapter):
     def __init__(
         self, model: nn.Module, optimizers: Sequence[Any], scaler: Any, accelerator: Any, options: Mapping[str, Any]
     ) -> None:
         super().__init__(options)
-        self._searched = False
-        self._stepped: set[int] = set()
-        self._micro_batches = self._most_micro_batches = 0  # in the step under way, and in any that has ended
+        self._searched_for_wrapper = False
+        self._stepped: set[int] = set()  # the indices of the optimizers that have stepped in this step
+        self._micro_batches = self._most_micro_batches = 0  # in this step, and in any that has ended
         self.start(model, partial(self._setup, model, optimizers, scaler, accelerator))
 
     def _setup(self, model: nn.Module, optimizers: Sequence[Any], scaler: Any, accelerator: Any) -> None:
-        if model is unwrap_model(model) and (_anything_compiled() or in_a_job()):
-            model = outermost(model)
+        if model is unwrap_model(model) and (anything_is_compiled() or in_a_job()):
+            model = outermost(model)  # the user may have passed the model without its wrapper
         scaler = scaler or getattr(accelerator, "scaler", None)
         scaler = scaler or next((each.scaler for each in optimizers if is_a(each, "AcceleratedOptimizer")), None)
         engine = engine_of(model)
-        framework = (
-            FrameworkInfo("loop") if engine is None else FrameworkInfo("deepspeed", start_step=engine.global_steps)
-        )
+        start_step = 0 if engine is None else engine.global_steps
         if accelerator is not None:
-            framework = accelerate.framework(accelerator, framework.start_step)
-        step_monitor = self.open(model, optimizers, framework, scaler)
-        self._optimizers = len(step_monitor.context.layout.optimizers)
-        self._engine = DeepSpeedEvents.of(step_monitor, partial(self._stepped.add, 0))
-        self._backward = BackwardDetector(step_monitor, self._engine)
-        self._forwards = ForwardDetector(step_monitor, self._backward)
-        patcher = MethodPatcher()
-        step_monitor.on_close.append(patcher.undo)
+            framework = accelerate.framework_info(accelerator, start_step)
+        else:
+            framework = FrameworkInfo("loop" if engine is None else "deepspeed", start_step=start_step)
+        monitor = self.open(model, optimizers, framework, scaler)
+        monitor.on_close(partial(self._warn_if_no_step, monitor))
+        self._deepspeed = DeepSpeedEvents.if_engine(monitor, partial(self._stepped.add, 0))
+        self._backward = BackwardDetector(monitor, self._deepspeed)
+        self._forwards = ForwardDetector(monitor, self._backward)
         if engine is not None:
-            patcher.wrap(engine, "save_checkpoint", self.while_idle)
+            monitor.patcher.wrap(engine, "save_checkpoint", self.count_as_idle)
         if accelerator is not None:
-            patcher.wrap(accelerator, "save_state", self.while_idle)
-            step_monitor.context.autocast = accelerate.autocast_dtype(accelerator)
-        step_monitor.on_close.append(partial(self._warn_if_no_step, step_monitor))
+            monitor.patcher.wrap(accelerator, "save_state", self.count_as_idle)
+        self._hook_model(monitor, model)
+        for index, optimizer in enumerate(() if self._deepspeed else monitor.layout.optimizers):
+            before = Hook(optimizer, partial(monitor.dispatch, self._before_update, monitor, index))
+            after = Hook(optimizer, partial(self._after_update, monitor, index))
+            monitor.on_close(optimizer.register_step_pre_hook(before).remove)
+            monitor.on_close(optimizer.register_step_post_hook(after).remove)
+        self._prepare_micro_batch(monitor)
+
+    def _hook_model(self, monitor: StepMonitor, model: nn.Module) -> None:
+        inner = unwrap_model(model)
         self._forwards.hook(model)
-        if model is not unwrap_model(model) and not compiles_itself(unwrap_model(model)):
-            self._forwards.hook(unwrap_model(model))  # evaluation often calls it without its wrapper
-        saving = Hook(unwrap_model(model), lambda *_: self.event(self._on_state_dict))
-        if not is_a(unwrap_model(model), "ScriptModule"):
-            step_monitor.on_close.append(HookHandle(unwrap_model(model).register_state_dict_pre_hook(saving)).remove)
-        for index, optimizer in enumerate(() if self._engine else step_monitor.context.layout.optimizers):
-            before, after = (
-                partial(hook, step_monitor, index, optimizer) for hook in (self._update_hook, self._updated_hook)
-            )
-            step_monitor.on_close.append(optimizer.register_step_pre_hook(before).remove)
-            step_monitor.on_close.append(optimizer.register_step_post_hook(after).remove)
-        self._prepare_step(step_monitor)
+        if model is not inner and not compiles_itself(inner):
+            self._forwards.hook(inner)  # evaluation often calls it without its wrapper
+        if not is_a(inner, "ScriptModule"):
+            hook = Hook(inner, lambda *_: self.event(self._on_state_dict))
+            monitor.on_close(HookHandle(inner.register_state_dict_pre_hook(hook)).remove)
 
-    def _on_state_dict(self, step_monitor: StepMonitor) -> None:
-        """A checkpoint is being saved. Nothing will say when it is done, so the whole gap is left out."""
-        if self._forwards.inside is None and not in_backward():
-            step_monitor.idle(ended=False)
+    def _on_state_dict(self, monitor: StepMonitor) -> None:
+        """A checkpoint is being saved. Nothing will say when it is done, so the whole gap counts as idle."""
+        if self._forwards.running is None and not in_backward():
+            monitor.idle_seen()
 
-    def _update_hook(
-        self, step_monitor: StepMonitor, index: int, owner: Any, optimizer: Any, args: Any, kwargs: Any
-    ) -> None:
-        if not is_compiling() and optimizer is owner:
-            step_monitor.enter(self._before_update, step_monitor, index)
+    def _before_update(self, monitor: StepMonitor, index: int, args: Any, kwargs: Any) -> None:
+        if not monitor.steps_taken and monitor.layout.scaler is None and (scaler := caller("GradScaler")) is not None:
+            monitor.late_scaler_found(scaler)  # the user forgot to pass it
+        monitor.update_begin(index)
 
-    def _updated_hook(
-        self, step_monitor: StepMonitor, index: int, owner: Any, optimizer: Any, args: Any, kwargs: Any
-    ) -> None:
-        if not is_compiling() and optimizer is owner:
-            self._stepped.add(index)
-            step_monitor.enter(step_monitor.update_end, index)
-
-    def _before_update(self, step_monitor: StepMonitor, index: int) -> None:
-        layout = step_monitor.context.layout
-        if layout.scaler is None and not step_monitor.steps_taken and (scaler := caller("GradScaler")) is not None:
-            layout.use_scaler(scaler)  # the user forgot to pass it
-            step_monitor.step.scale_unknown = layout.scaler is not None
-        step_monitor.update_begin(index)
+    def _after_update(self, monitor: StepMonitor, index: int, args: Any, kwargs: Any) -> None:
+        self._stepped.add(index)
+        monitor.dispatch(monitor.update_end, index)
 
     def step(self, loss: Any, samples: Any, tokens: Any, updated: bool | None) -> None:
+        """End a micro-batch. The arguments are those of `Monitor.step`."""
         # In a compiled training step this is the one graph break: the step's end must not be compiled away.
         if is_compiling() or compiler_is_active():
-            call_uncompiled(self._step, MicroBatchResult(loss, samples, tokens), updated)
+            call_uncompiled(self._step, loss, samples, tokens, updated)
         else:
-            self._step(MicroBatchResult(loss, samples, tokens), updated)
+            self._step(loss, samples, tokens, updated)
 
-    def _step(self, result: MicroBatchResult, updated: bool | None) -> None:
-        if (step_monitor := self.step_monitor) is None:
+    def _step(self, loss: Any, samples: Any, tokens: Any, updated: bool | None) -> None:
+        if (monitor := self.monitor) is None:
             return
-        step_monitor.enter(self._end_micro_batch, step_monitor, result, updated)
+        monitor.dispatch(self._end_micro_batch, monitor, MicroBatchResult(loss, samples, tokens), updated)
         if self._micro_batches > _MOST_MICRO_BATCHES:
-            self.close()  # the step would grow without bound
-        if not step_monitor.step_has_started and step_monitor.finalizer.alert_handler.acts:
-            self.respond()
+            self.close()
+        if not monitor.step_has_started:
+            self.handle_alerts()
 
-    def _end_micro_batch(self, step_monitor: StepMonitor, result: MicroBatchResult, updated: bool | None) -> None:
-        layout = step_monitor.context.layout
-        self._forwards.inside, self._micro_batches = None, self._micro_batches + 1
-        if not self._forwards.seen and not self._searched:
-            self._searched = True  # the model may have been wrapped or compiled since it was watched
-            wrapper = outermost(layout.model)
-            if wrapper is not layout.model or compiles_itself(wrapper):
+    def _end_micro_batch(self, monitor: StepMonitor, result: MicroBatchResult, updated: bool | None) -> None:
+        self._micro_batches += 1
+        if not self._forwards.training_seen and not self._searched_for_wrapper:
+            self._searched_for_wrapper = True  # the model may have been wrapped or compiled since it was watched
+            wrapper = outermost(monitor.layout.model)
+            if wrapper is not monitor.layout.model or compiles_itself(wrapper):
                 self._forwards.hook(wrapper)
         if updated is None:
-            updated = len(self._stepped) == len(layout.optimizers) or all(
-                index in self._stepped or (layout.scaler is not None and layout.scaler.has_stepped(optimizer))
-                for index, optimizer in enumerate(layout.optimizers)
-            )
-        if not self._forwards.evaluated:
-            self._forwards.trains_in_eval_mode = self._forwards.trains_in_eval_mode and not self._all_in_training_mode(
-                step_monitor
-            )
-        elif updated and not step_monitor.forward_seen:
-            self._forwards.trains_in_eval_mode = True  # what looked like evaluation has just trained the model
-        step_monitor.micro_batch_end(result, last=updated)
+            updated = self._all_optimizers_stepped(monitor)
+        self._forwards.micro_batch_end(updated)
+        monitor.micro_batch_end(result, last=updated)
         if updated:
             self._stepped.clear()
             self._micro_batches, self._most_micro_batches = 0, max(self._most_micro_batches, self._micro_batches)
-            step_monitor.step_end()
-        elif self._micro_batches > _OVERDUE + 2 * self._most_micro_batches:
-            self._warn_if_no_step(step_monitor)
-        self._prepare_step(step_monitor)
+            self._backward.unhook_parameters()
+            monitor.step_end()
+        elif self._micro_batches > _WARN_AFTER_MICRO_BATCHES + 2 * self._most_micro_batches:
+            self._warn_if_no_step(monitor)
+        self._prepare_micro_batch(monitor)
 
-    @staticmethod
-    def _all_in_training_mode(step_monitor: StepMonitor) -> bool:
-        return all(unwrap_model(module).training for module in root_modules(step_monitor.context.layout.model))
+    def _all_optimizers_stepped(self, monitor: StepMonitor) -> bool:
+        """An update that the loss scaler skipped counts too."""
+        scaler, optimizers = monitor.layout.scaler, monitor.layout.optimizers
+        return len(self._stepped) == len(optimizers) or all(
+            index in self._stepped or (scaler is not None and scaler.has_stepped(optimizer))
+            for index, optimizer in enumerate(optimizers)
+        )
 
-    def _prepare_step(self, step_monitor: StepMonitor) -> None:
-        if not step_monitor.step.deep:
-            self._backward.release()
-            return
-        layout = step_monitor.context.layout
-        self._backward.hold(each for index in range(len(layout.optimizers)) for each in layout.trainable(index))
-        if not self._forwards.seen:  # the layers may be called without the model
-            step_monitor.attach_hooks()
+    def _prepare_micro_batch(self, monitor: StepMonitor) -> None:
+        if monitor.step.deep:
+            self._backward.hook_parameters()
+        if not self._forwards.training_seen:  # the loop may call the layers without the model
+            monitor.attach_hooks()
 
     def log(self, metrics: Mapping[str, Any]) -> bool:
         self.event(self._end_evaluation)
         return super().log(metrics)
 
-    def _end_evaluation(self, step_monitor: StepMonitor) -> None:
-        """What lies between an evaluation or a save and its metrics is part of it."""
-        if self._forwards.evaluated or step_monitor.timeline.phase == IDLE:
-            step_monitor.idle(ended=True)
-
     def epoch_end(self) -> None:
         self.event(self._end_evaluation)
         self.event(StepMonitor.epoch_end)
 
-    def _warn_if_no_step(self, step_monitor: StepMonitor) -> None:
+    def _end_evaluation(self, monitor: StepMonitor) -> None:
+        """The time from an evaluation or a save until its metrics are logged is idle time too."""
+        if self._forwards.evaluating or monitor.timeline.phase == IDLE:
+            monitor.idle_end()
+
+    def _warn_if_no_step(self, monitor: StepMonitor) -> None:
         if self._micro_batches > max(2 * self._most_micro_batches, 1):
-            step_monitor.guard.warn(
+            monitor.guard.warn(
                 "steps are not being recorded, since the optimizer is not seen to step. If it was replaced, call "
                 "watch() again with the new one. If its step is compiled, pass updated=True to monitor.step()."
             )
 
-    def _let_go(self) -> None:
-        super()._let_go()
+    def _after_close(self, post_run: PostRunLogger) -> None:
+        super()._after_close(post_run)
         for name in ("_backward", "_forwards"):
             vars(self).pop(name, None)

@@ -11,7 +11,6 @@ from ..engine.describe import FrameworkInfo
 from ..engine.step_monitor import StepMonitor
 from ..instrument.timeline import DATA, OTHER
 from ..probes.base import MicroBatchResult
-from ..torch_utils.hooks import MethodPatcher
 from . import accelerate
 from .adapter import Adapter
 from .deepspeed import DeepSpeedEvents
@@ -62,47 +61,50 @@ class _TrainerRun(Adapter):
         if trainer is None:
             raise LookupError("on_train_begin was not called by a transformers.Trainer")
         state, accelerator = trainer.state, trainer.accelerator
-        saved = state.stateful_callbacks.get(_STATE_KEY)
-        trackers, replicas = tuple(trainer.callback_handler.callbacks), accelerate.batch_replicas(accelerator)
         framework = FrameworkInfo(
-            "trainer", _runs_dir(trainer), state.global_step, state.max_steps, trackers, saved, replicas
+            "trainer",
+            runs_dir=_runs_dir(trainer),
+            start_step=state.global_step,
+            total_steps=state.max_steps,
+            trackers=tuple(trainer.callback_handler.callbacks),
+            saved=state.stateful_callbacks.get(_STATE_KEY),
+            batch_replicas=accelerate.batch_replicas(accelerator),
+            autocast=accelerate.autocast_dtype(accelerator),
         )
-        step_monitor = self.open(trainer.model_wrapped, [trainer.optimizer], framework, accelerator.scaler)
-        step_monitor.context.autocast = accelerate.autocast_dtype(accelerator)
-        self._engine = DeepSpeedEvents.of(step_monitor)
+        monitor = self.open(trainer.model_wrapped, [trainer.optimizer], framework, accelerator.scaler)
+        self._deepspeed = DeepSpeedEvents.if_engine(monitor)
         self._in_step = self._gradients_read = False
-        patcher = MethodPatcher()
-        step_monitor.on_close.append(patcher.undo)
+        patcher = monitor.patcher
         for owner, method in _where_errors_pass(trainer):
             marks = getattr(getattr(owner, method), "__dict__", {})  # a scheduler warns if its own is gone from `step`
-            patcher.wrap(owner, method, self.closing_on_error)
+            patcher.wrap(owner, method, self.close_on_error)
             vars(getattr(owner, method)).update(marks)
         patcher.wrap(trainer, "get_batch_samples", self._fetch)
         patcher.wrap(trainer, "training_step", partial(self._training_step, accelerator))
         patcher.wrap(accelerator, "backward", partial(self._backward, accelerator))
-        if self._engine is None:
+        if self._deepspeed is None:
             patcher.wrap(accelerator, "clip_grad_norm_", self._clip)
         self.save_state(state)
-        self.event(StepMonitor.begin_gap, OTHER)
+        self.event(StepMonitor.gap_begin, OTHER)
 
     def _fetch(self, fetch: Any, *args: Any, **kwargs: Any) -> Any:
-        self.event(StepMonitor.begin_gap, DATA)
+        self.event(StepMonitor.gap_begin, DATA)
         return fetch(*args, **kwargs)
 
     def _training_step(self, accelerator: Any, step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         self.event(StepMonitor.forward_begin, (inputs,), {})
-        self._in_step, self._gradients_read = True, self._engine is not None
+        self._in_step, self._gradients_read = True, self._deepspeed is not None
         try:
-            loss = self.closing_on_error(step, model, inputs, *args, **kwargs)
+            loss = self.close_on_error(step, model, inputs, *args, **kwargs)
         finally:
             self._in_step = False
         self.event(self._end_micro_batch, loss, accelerator)
         return loss
 
-    def _end_micro_batch(self, step_monitor: StepMonitor, loss: Any, accelerator: Any) -> None:
+    def _end_micro_batch(self, monitor: StepMonitor, loss: Any, accelerator: Any) -> None:
         if accelerator.sync_gradients and not self._gradients_read:  # a subclass has run the backward its own way
-            step_monitor.gradients_ready()
-        step_monitor.micro_batch_end(MicroBatchResult(loss, loss_is_share=True), last=False)
+            monitor.gradients_ready()
+        monitor.micro_batch_end(MicroBatchResult(loss, loss_is_share=True), last=False)
 
     def _backward(self, accelerator: Any, backward: Any, loss: Any, **kwargs: Any) -> Any:
         if not self._in_step:
@@ -111,7 +113,7 @@ class _TrainerRun(Adapter):
         self.event(StepMonitor.backward_begin)
         result = backward(loss, **kwargs)
         self.event(StepMonitor.backward_end)
-        if accelerator.sync_gradients and self._engine is None:
+        if accelerator.sync_gradients and self._deepspeed is None:
             self._gradients_read = True
             self.event(StepMonitor.gradients_ready)
         return result
@@ -119,22 +121,17 @@ class _TrainerRun(Adapter):
     def _clip(self, clip: Any, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
         norm = clip(parameters, max_norm, norm_type)
         if norm is not None and norm_type == 2:
-            self.event(self._report_norm, norm)
+            self.event(StepMonitor.report_gradient_norm, norm)
         return norm
-
-    @staticmethod
-    def _report_norm(step_monitor: StepMonitor, norm: Any) -> None:
-        if "train/grad_norm" not in step_monitor.step.reported:  # a second call sees clipped gradients
-            step_monitor.step.report("train/grad_norm", norm)
 
     def update(self, event: Any) -> None:
         """Report the Trainer's optimizer step, which is an empty one when an engine has taken it already."""
-        if self.step_monitor is not None and self._engine is None:
+        if self.monitor is not None and self._deepspeed is None:
             self.event(event)
 
     def save_state(self, state: Any) -> None:
-        if self.step_monitor is not None:
-            state.stateful_callbacks[_STATE_KEY] = self.step_monitor.finalizer.state()
+        if self.monitor is not None:
+            state.stateful_callbacks[_STATE_KEY] = self.monitor.checkpoint_state()
 
 
 class DeepSeedCallback(TrainerCallback):
@@ -153,7 +150,7 @@ class DeepSeedCallback(TrainerCallback):
         return self._run.log_dir
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_run": _TrainerRun.idle_copy(self._run)}
+        return {**vars(self), "_run": _TrainerRun.copy_without_run(self._run)}
 
     def on_init_end(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
         if model is not None:
@@ -166,7 +163,7 @@ class DeepSeedCallback(TrainerCallback):
             self._run.log(early[1])
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._run.event(StepMonitor.begin_gap, DATA)  # the loader's workers start now
+        self._run.event(StepMonitor.gap_begin, DATA)  # the loader's workers start now
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._run.update(StepMonitor.update_begin)
@@ -177,17 +174,17 @@ class DeepSeedCallback(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._run.event(StepMonitor.step_end)
         self._run.save_state(state)
-        self._run.respond()
+        self._run.handle_alerts()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if state.epoch is not None and state.is_world_process_zero:
             self._run.event(StepMonitor.log, {"train/epoch": state.epoch})
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._run.event(StepMonitor.idle, False)
+        self._run.event(StepMonitor.idle_seen)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any) -> None:
-        self._run.event(StepMonitor.idle, True)
+        self._run.event(StepMonitor.idle_end)
         named = {
             f"eval/{key.removeprefix('eval_')}": value
             for key, value in (metrics or {}).items()
@@ -197,10 +194,10 @@ class DeepSeedCallback(TrainerCallback):
             self._early = (state.global_step, (self._early[1] if self._early else {}) | named)
 
     def on_predict(self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any) -> None:
-        self._run.event(StepMonitor.idle, True)
+        self._run.event(StepMonitor.idle_end)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._run.event(StepMonitor.idle, True)
+        self._run.event(StepMonitor.idle_end)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._run.close()

@@ -1,10 +1,11 @@
-"""One step's measurements, from when they are taken to when the device has made them readable."""
+"""The buffer for one step's measurements, from when they are taken until the device has made them readable."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any
 
 import torch
@@ -14,23 +15,33 @@ from ..core.rank_metrics import RankMetrics
 from ..torch_utils.devices import Device, Machine, TimingEvent
 
 
+class Cadence(IntEnum):
+    """How often a probe runs. A step runs the probes of its own cadence and of every more frequent one."""
+
+    EVERY_STEP = 0
+    SAMPLED = 1  # every step where the overhead budget allows, and otherwise at an interval
+    DEEP = 2  # at the interval of the ``every`` option
+
+
 class DeferredValue:
-    """Numbers on their way from a device. They can be read in a step's finishers, and no sooner."""
+    """Numbers on their way from a device to the host. ``values`` exists only once the step is readable."""
 
     __slots__ = ("values",)
     values: list[float]
 
 
 Amount = float | DeferredValue
+Finisher = Callable[[RankMetrics], None]  # turns deferred values into metrics, once they are readable
 
 
 def number(amount: Amount) -> float:
+    """The value of an amount. Only for finishers."""
     return amount.values[0] if isinstance(amount, DeferredValue) else amount
 
 
 @dataclass(slots=True)
 class Span:
-    """A stretch of time on one device's clock."""
+    """An interval of time on one device's clock."""
 
     device: Device
     start: TimingEvent
@@ -42,60 +53,67 @@ class Span:
 
 
 class Step:
-    """Collects tensors, marks, and the finishers that turn them into plain numbers."""
+    """Collects a step's tensors and timing events, and the finishers that will turn them into plain numbers.
 
-    def __init__(self, step_number: int, deep: bool, machine: Machine) -> None:
+    Reading a tensor on a GPU would make training wait. So at the step's end all its tensors are packed into one
+    non-blocking copy for each device, and the finishers run later, once the device has finished that copy.
+    """
+
+    def __init__(self, step_number: int, machine: Machine, cadence: Cadence = Cadence.EVERY_STEP) -> None:
         self.number = step_number
-        self.deep = deep
+        self.cadence = cadence
+        self.deep = cadence is Cadence.DEEP
         self.ended = False
-        self.last_micro_batch = False  # whether the micro-batch that is ending is known to be the step's last
         self.scale_unknown = False  # a loss scaler was found only after the gradients had been read
         self.metrics = RankMetrics(step_number)
-        self.finishers: list[tuple[Any, Callable[[RankMetrics], None]]] = []  # (the probe that owns it, finisher)
-        self.notes: dict[Any, Any] = {}  # what one probe has worked out, and another may use
-        self.cost_s = 0.0  # our time on the training thread
-        self.device_cost: list[Span] = []  # our time on an accelerator
-        self._machine = machine
         self.reported: dict[str, Amount] = {}
-        self._tensors: dict[Device, list[tuple[DeferredValue, torch.Tensor]]] = {}
+        # Each with the probe that owns it. The late ones run after all the others, and so may read their results.
+        self.finishers: list[tuple[Any, Finisher]] = []
+        self.late_finishers: list[tuple[Any, Finisher]] = []
+        self._machine = machine
+        self._tensors: dict[torch.device, list[tuple[DeferredValue, torch.Tensor]]] = {}
         self._copies: list[tuple[torch.Tensor, list[tuple[DeferredValue, int]]]] = []
-        self._marks: list[tuple[Device, TimingEvent]] = []
+        self._events: list[tuple[Device, TimingEvent]] = []
 
     def copy_to_host(self, tensor: torch.Tensor) -> DeferredValue:
-        """Send a small tensor, which nobody will change, to the host with the step's others."""
-        slot = DeferredValue()
-        values = tensor if tensor.dtype == torch.float64 else tensor.float()
-        self._tensors.setdefault(self._machine.device(tensor.device), []).append((slot, values.ravel()))
-        return slot
+        """Add a small tensor to the step's copy. Nobody may change the tensor afterwards."""
+        deferred = DeferredValue()
+        values = tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
+        self._tensors.setdefault(tensor.device, []).append((deferred, values.ravel()))
+        return deferred
 
     def copy_scalars_to_host(self, scalars: Sequence[torch.Tensor]) -> Callable[[], list[float]]:
-        """`copy_to_host` for many tensors of no dimensions, on any devices. A finisher calls the result to get them."""
-        places: dict[torch.device, list[int]] = {}
-        for place, scalar in enumerate(scalars):
-            places.setdefault(scalar.device, []).append(place)
-        slots = [(at, self.copy_to_host(torch.stack([scalars[place] for place in at]))) for at in places.values()]
-        if len(slots) == 1:
-            return lambda: slots[0][1].values
-        return lambda: [
-            value for _, value in sorted(p for at, slot in slots for p in zip(at, slot.values, strict=True))
+        """`copy_to_host` for many 0-dimensional tensors on any devices. A finisher calls the result to get them."""
+        indices_by_device: dict[torch.device, list[int]] = {}
+        for index, scalar in enumerate(scalars):
+            indices_by_device.setdefault(scalar.device, []).append(index)
+        groups = [
+            (indices, self.copy_to_host(torch.stack([scalars[index] for index in indices])))
+            for indices in indices_by_device.values()
         ]
 
+        def in_order() -> list[float]:
+            pairs = (pair for indices, deferred in groups for pair in zip(indices, deferred.values, strict=True))
+            return [value for _, value in sorted(pairs)]
+
+        return in_order
+
     def read_later(self, value: Any) -> Amount:
-        """A number, or the mean of a tensor, which its owner is then free to change."""
+        """A number as it is, or the mean of a tensor as a deferred value. The tensor's owner may then change it."""
         if not isinstance(value, torch.Tensor):
             return value if isinstance(value, DeferredValue) else float(value)
         value = value.detach()
         if hasattr(value, "to_local"):  # a DTensor
             value = value.to_local()
-        dtype = torch.promote_types(value.dtype, torch.float32)
+        dtype = torch.float64 if value.dtype == torch.float64 else torch.float32
         return self.copy_to_host(value.to(dtype, copy=True) if value.numel() == 1 else value.to(dtype).mean())
 
     def report(self, key: str, value: Any) -> None:
-        """Record a scalar that needs no more work, in place of any earlier one."""
+        """Record a scalar metric, given as a number or a tensor, in place of any earlier value."""
         self.reported[key] = self.read_later(value)
 
-    def report_all(self, metrics: Mapping[str, Any], guard: Guard) -> None:
-        """Put the user's metrics in. One that is no number is left out, and costs the others nothing."""
+    def report_user_metrics(self, metrics: Mapping[str, Any], guard: Guard) -> None:
+        """`report` each of the user's metrics. One that is not a single number is left out with a warning."""
         for key, value in metrics.items():
             try:
                 if isinstance(value, str) or (isinstance(value, torch.Tensor) and value.numel() != 1):
@@ -106,39 +124,44 @@ class Step:
                     raise TypeError(f"DeepSeed cannot log {key!r}: its value is not a single number.") from None
                 guard.warn(f"{key!r} is not logged: its value is not a single number.")
 
-    def mark(self, device: Device) -> TimingEvent:
-        mark = device.mark()
+    def record_event(self, device: Device) -> TimingEvent:
+        """Record a timing event on the device. The step is not readable until the device has passed it."""
+        event = device.record_event()
         if device.is_async:
-            self._marks.append((device, mark))
-        return mark
+            self._events.append((device, event))
+        return event
 
-    def wait_for(self, device: Device, marks: Iterable[TimingEvent]) -> None:
-        self._marks += [(device, mark) for mark in marks]
+    def wait_for(self, device: Device, events: Iterable[TimingEvent]) -> None:
+        """Keep the step unreadable until the device has passed these events too."""
+        if device.is_async:
+            self._events += [(device, event) for event in events]
 
-    def send(self) -> None:
-        """Start one copy per device."""
+    def start_copies(self) -> None:
+        """End the step, and start one device-to-host copy for each device."""
         self.ended = True
         self.metrics.time, self.metrics.clock = time.time(), self._machine.clock()
-        for device, kept in self._tensors.items():
-            copy = device.fetch(torch.cat([tensor for _, tensor in kept]))
-            self._copies.append((copy, [(slot, tensor.numel()) for slot, tensor in kept]))
-            self.mark(device)
+        for where, pairs in self._tensors.items():
+            device = self._machine.device(where)
+            copy = device.start_copy_to_host(torch.cat([tensor for _, tensor in pairs]))
+            self._copies.append((copy, [(deferred, tensor.numel()) for deferred, tensor in pairs]))
+            self.record_event(device)
         self._tensors = {}
 
-    def ready(self) -> bool:
-        # Every mark is asked, the latest first, since they need not all be on one stream.
-        while self._marks:
-            device, mark = self._marks[-1]
-            if not device.reached(mark):
+    def is_readable(self) -> bool:
+        """Whether the devices have passed all the step's events. This never waits."""
+        # Every event is queried, the latest first, since they need not all be on one stream.
+        while self._events:
+            device, event = self._events[-1]
+            if not device.has_passed(event):
                 return False
-            self._marks.pop()
+            self._events.pop()
         return True
 
-    def receive(self) -> None:
-        """Fill the slots. Only after `ready`."""
-        for copy, slots in self._copies:
+    def read_copies(self) -> None:
+        """Fill in the deferred values and the reported scalars. Only once the step `is_readable`."""
+        for copy, parts in self._copies:
             values, start = copy.tolist(), 0
-            for slot, size in slots:
-                slot.values, start = values[start : start + size], start + size
+            for deferred, size in parts:
+                deferred.values, start = values[start : start + size], start + size
         for key, amount in self.reported.items():
             self.metrics.scalars[key] = number(amount)

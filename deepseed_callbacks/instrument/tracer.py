@@ -9,16 +9,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..probes.base import RunContext
-from ..torch_utils.hooks import ForwardHooks
+from ..torch_utils.compat import next_node_number
+from ..torch_utils.devices import Device
+from ..torch_utils.hooks import ForwardHooks, in_backward
 from ..torch_utils.layers import Layer
 from ..torch_utils.tensors import first_tensor
-from .graph import Graph, LayerCall, in_backward, next_node_number
+from .context import RunContext
+from .graph import Graph, LayerCall
 from .step import Step
 
-LAYER_KEYS = ("forward_ms", "backward_ms", "activation_rms", "activation_max", "activation_bytes")
-COMPILED = "Layers inside a torch.compile region cannot be hooked. Compile each block instead to get them."
-NOT_CALLED = (
+_LAYER_KEYS = ("forward_ms", "backward_ms", "activation_rms", "activation_max", "activation_bytes")
+_COMPILED = "Layers inside a torch.compile region cannot be hooked. Compile each block instead to get them."
+_NOT_CALLED = (
     "No layer ran where it could be hooked. That is so inside torch.compile, and in nn.DataParallel's replicas."
 )
 
@@ -30,95 +32,111 @@ def takes_fast_path(module: nn.Module) -> bool:
     return isinstance(module, nn.TransformerEncoderLayer | nn.MultiheadAttention) and not module.training
 
 
-class Tracer:
-    def __init__(self, context: RunContext, emit: Callable[..., None], run: Callable[..., None]) -> None:
+class LayerTracer:
+    """Sends the probes ``layer_begin``, ``layer_end`` and ``graph``, through ``emit(event, step, ...)``.
+
+    ``run_guarded(work, ...)`` is how its hooks call back into DeepSeed.
+    """
+
+    def __init__(self, context: RunContext, emit: Callable[..., None], run_guarded: Callable[..., None]) -> None:
+        self.autocast: torch.dtype | None = None  # the dtype, if a layer has run under autocast
         self._context, self._emit = context, emit
         self._hooks = [
-            ForwardHooks(layer.module, partial(run, self._before, layer), partial(run, self._after, layer))
+            ForwardHooks(
+                layer.module, partial(run_guarded, self._before, layer), partial(run_guarded, self._after, layer)
+            )
             for layer in context.layers.layers
             if layer.module is not None and not layer.compiled
         ]
         self._any_compiled = any(layer.compiled for layer in context.layers.layers)
-        self._step: Step | None = None
-        self._first_node: int | None = None  # of the model's forward under way
-        self._open: list[LayerCall | None] = []
-        self._calls: list[LayerCall] = []
-        self._unrecorded: set[Layer] = set()
-        self._count = 0
-        self._unseen = False
+        self._step: Step | None = None  # set while the hooks are attached
+        self._first_node: int | None = None  # of the model's forward that is running, if one is
+        self._open_calls: list[LayerCall | None] = []  # a stack; None for a call that is ignored
+        self._finished_calls: list[LayerCall] = []  # in the model's forward that is running
+        self._ran_without_grad: set[Layer] = set()
+        self._call_count = 0
+        self._reported_no_calls = False
         self._root_layers: dict[nn.Module, Layer] = {}
         if self._any_compiled:
-            context.metadata.mark_unavailable(LAYER_KEYS, COMPILED)
+            context.metadata.mark_unavailable(_LAYER_KEYS, _COMPILED)
 
-    def leave_to_adapter(self, module: nn.Module) -> None:
-        """A layer that is a whole model is reported through the forward events, and needs no hooks of ours."""
-        self._hooks = [hook for hook in self._hooks if hook.module is not module]
+    def add_root_module(self, module: nn.Module) -> None:
+        """The adapter reports this module's forwards. If it is also a layer, those events stand in for its hooks."""
+        self._hooks = [hooks for hooks in self._hooks if hooks.module is not module]
         self._root_layers.update((module, layer) for layer in self._context.layers.layers if layer.module is module)
 
     def attach_hooks(self, step: Step) -> None:
         self._step = step
-        for hook in self._hooks:
-            if not (isinstance(hook.module, nn.TransformerEncoderLayer) and takes_fast_path(hook.module)):
-                hook.attach_hooks()
+        for hooks in self._hooks:
+            if not (isinstance(hooks.module, nn.TransformerEncoderLayer) and takes_fast_path(hooks.module)):
+                hooks.attach()
 
     def remove_hooks(self) -> None:
         self._step, self._first_node = None, None
-        for hook in self._hooks:
-            hook.remove_hooks()
+        for hooks in self._hooks:
+            hooks.pause()
 
     def close(self) -> None:
-        for hook in self._hooks:
-            hook.detach()
+        for hooks in self._hooks:
+            hooks.detach()
 
     def forward_begin(self, module: nn.Module | None) -> None:
-        self._first_node, self._open, self._calls = next_node_number(), [], []
+        self._first_node, self._open_calls, self._finished_calls = next_node_number(), [], []
         if module in self._root_layers:
             self._before(self._root_layers[module], (), {})
 
     def forward_end(self, step: Step, output: Any) -> None:
-        if self._open and (call := self._open[-1]) is not None and call.layer.module in self._root_layers:
+        if self._open_calls and (call := self._open_calls[-1]) is not None and call.layer.module in self._root_layers:
             self._after(call.layer, output)
-        first_node, calls, self._first_node, self._calls = self._first_node, self._calls, None, []
+        first_node, calls = self._first_node, self._finished_calls
+        self._first_node, self._finished_calls = None, []
         if first_node is not None:
             self._emit("graph", step, Graph(output, calls, first_node))
 
     def step_end(self) -> None:
-        if not self._any_compiled and self._unseen == bool(self._count):
-            self._unseen = not self._count
-            self._context.metadata.mark_unavailable(LAYER_KEYS, NOT_CALLED if self._unseen else None)
-        self._count, self._unrecorded, self._open = 0, set(), []
+        no_calls = not self._call_count
+        if not self._any_compiled and no_calls != self._reported_no_calls:
+            self._reported_no_calls = no_calls
+            self._context.metadata.mark_unavailable(_LAYER_KEYS, _NOT_CALLED if no_calls else None)
+        self._call_count, self._ran_without_grad, self._open_calls = 0, set(), []
+
+    def _device_of(self, layer: Layer, args: Any, kwargs: Any) -> Device:
+        """The device of the layer's weights or input, since a model may be spread over several."""
+        device = self._context.state.device
+        if device.kind != "cpu" and layer.module is not None:
+            tensor = next(layer.module.parameters(), first_tensor((args, kwargs)))
+            if tensor is not None and tensor.device.type == device.kind:
+                return self._context.machine.device(tensor.device)
+        return device
 
     def _before(self, layer: Layer, args: Any, kwargs: Any) -> None:
-        replay, records = in_backward(), torch.is_grad_enabled()
-        evaluating = self._first_node is None and not records and not replay
-        if self._step is None or evaluating or self._count > _MOST_CALLS:
-            self._open.append(None)
+        replay, grad_enabled = in_backward(), torch.is_grad_enabled()
+        evaluating = self._first_node is None and not grad_enabled and not replay
+        if self._step is None or evaluating or self._call_count > _MOST_CALLS:
+            self._open_calls.append(None)
             return
-        self._count += 1
-        device = self._context.device
-        if device.kind != "cpu":  # the model may be spread over several
-            assert layer.module is not None
-            place = next(layer.module.parameters(), first_tensor((args, kwargs)))
-            if place is not None and place.device.type == device.kind:
-                device = self._context.machine.device(place.device)
+        self._call_count += 1
+        device = self._device_of(layer, args, kwargs)
         if torch.is_autocast_enabled(device.kind):
-            self._context.autocast = torch.get_autocast_dtype(device.kind)
-        if not records:
-            self._unrecorded.add(layer)
-        call = LayerCall(layer, device, replay, records, next_node_number())
-        self._open.append(call)
+            self.autocast = torch.get_autocast_dtype(device.kind)
+        if not grad_enabled:
+            self._ran_without_grad.add(layer)
+        call = LayerCall(layer, device, replay, grad_enabled, next_node_number(), self._step.record_event(device))
+        self._open_calls.append(call)
         self._emit("layer_begin", self._step, call)
 
     def _after(self, layer: Layer, output: Any) -> None:
-        call = self._open.pop() if self._open else None
+        call = self._open_calls.pop() if self._open_calls else None
         if call is None or call.layer is not layer or self._step is None:
             return
-        call.end_node = next_node_number()
+        # The end is recorded before any probe runs, so that no probe's work counts as the layer's time.
+        call.end, call.end_node = self._step.record_event(call.device), next_node_number()
         self._emit("layer_end", self._step, call, output)
-        if any(self._open):
-            return  # inside another layer, which takes its nodes
+        if any(self._open_calls):
+            return  # it ran inside another layer, which takes its nodes
         if self._first_node is not None and not call.replay:
-            self._calls.append(call)
-        elif not call.replay or layer in self._unrecorded:
-            # No model forward will end with these nodes: they are a reentrant checkpoint's, or it was bypassed.
+            self._finished_calls.append(call)
+        elif not call.replay or layer in self._ran_without_grad:
+            # No forward of the model will end with these nodes: the layer was called by itself, or replayed by a
+            # reentrant checkpoint.
             self._emit("graph", self._step, Graph(output, [call], call.first_node, call.replay))

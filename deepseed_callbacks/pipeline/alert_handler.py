@@ -25,7 +25,7 @@ class AlertHandler:
         if self.acts:
             self._waiting.append(alert)
 
-    def respond(self, may_stop: bool = True) -> None:
+    def handle_pending(self, may_stop: bool = True) -> None:
         """An exception from the user's own function is theirs, and goes through: it may be their way to stop."""
         while self._waiting:
             alert = self._waiting.popleft()

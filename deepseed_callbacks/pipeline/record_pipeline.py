@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -41,10 +41,11 @@ class RecordPipeline(MetricsWorker):
         alert_handler: AlertHandler,
         tokens_before: float | None = None,
         gatherer: Gatherer | None = None,
+        finalize_steps: Callable[[], Callable[[], None] | None] = lambda: None,
     ) -> None:
         super().__init__(metadata, guard, alert_handler)
         self._heartbeat, self._gatherer = heartbeat, gatherer or Gatherer()
-        self._tokens_before = tokens_before
+        self._tokens_before, self._finalize_steps = tokens_before, finalize_steps
         self._epochs_before: float | None = None
         self._estimated: set[str] = set()
         self._log = RunLog(self.log_dir, self._meta)
@@ -53,15 +54,15 @@ class RecordPipeline(MetricsWorker):
 
     def _catch_up(self, seconds: float) -> None:
         """On the thread that ends a tracker's run. No event may follow to bring in a device's last steps."""
-        if threading.get_ident() == self._heartbeat.thread_id and (collect := self.collector()) is not None:
-            collect()
+        if threading.get_ident() == self._heartbeat.thread_id and (finalize := self._finalize_steps()) is not None:
+            finalize()
         self.flush(seconds)
 
-    def _account(self, cpu_s: float) -> None:
-        super()._account(cpu_s)
-        self.background_s += self._sinks.cpu_s
+    @property
+    def background_cpu_s(self) -> float:
+        return self.cpu_s + self._sinks.cpu_s
 
-    def _settled(self) -> bool:
+    def _is_caught_up(self) -> bool:
         return not self.unfinished and not self._gatherer.waiting
 
     def at_step_end(self, step: int) -> None:
@@ -102,7 +103,7 @@ class RecordPipeline(MetricsWorker):
         self._published = self._urgent = False
         self._attempt("making a record", self._gather, items, False)
         if self._finishing:
-            if self._orphaned:
+            if self._never_closed:
                 self._metadata.set("state", "finished")
             began = time.monotonic()
             while self._expects_more(time.monotonic() - began):
@@ -152,7 +153,7 @@ class RecordPipeline(MetricsWorker):
 
     def _keep(self, record: Record) -> None:
         if not self._log.write(record):
-            self._drop()
+            self._count_dropped()
         if record.alerts and self._alert_handler.acts:
             self._gatherer.share(record.alerts)
         for alert in record.alerts:

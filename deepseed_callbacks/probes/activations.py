@@ -9,16 +9,18 @@ from typing import Any
 import torch
 
 from ..core.rank_metrics import RankMetrics
+from ..instrument.context import RunContext
 from ..instrument.graph import LayerCall
-from ..instrument.step import Step
-from ..torch_utils.tensors import hidden_from_dispatch_modes, main_output, norm
-from .base import Probe, RunContext
+from ..instrument.step import Cadence, Step
+from ..torch_utils.compat import hidden_from_dispatch_modes
+from ..torch_utils.tensors import main_output, norm
+from .base import Probe
 
 
 class Activations(Probe):
     name = "activation"
     keys = ("activation_rms", "activation_max")
-    deep_only = True
+    cadence = Cadence.DEEP
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)

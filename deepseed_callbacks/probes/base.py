@@ -1,113 +1,102 @@
-"""What a probe is, and what it is given."""
+"""The base class of probes, and the events that they receive."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
-import torch
-
-from ..core.guard import Guard
-from ..core.metadata import RunMetadata
-from ..core.options import Options
-from ..core.rank_metrics import RankMetrics
-from ..core.worker import Worker
-from ..engine.overhead import OverheadController
-from ..instrument.step import Step
-from ..sharding.layout import Layout
-from ..torch_utils.devices import Device, Machine
-from ..torch_utils.layers import LayerMap
-
-if TYPE_CHECKING:
-    from ..instrument.batch import Batch
-    from ..instrument.graph import Graph, LayerCall
+from ..instrument.batch import Batch
+from ..instrument.context import RunContext
+from ..instrument.graph import Graph, LayerCall
+from ..instrument.step import Cadence, Finisher, Step
 
 NO_UPDATE = "On some deep steps no update was seen: the loss scaler skipped it, or the optimizer's step is compiled."
 
 
-class MicroBatchResult(NamedTuple):
-    """What the caller says of a micro-batch that has ended."""
+@dataclass(frozen=True, slots=True)
+class MicroBatchResult:
+    """What the framework or the user reports at the end of a micro-batch. Each value is a number, a tensor or None."""
 
     loss: Any = None
     samples: Any = None
     tokens: Any = None
-    loss_is_share: bool = False  # already divided, so that the step's loss is the sum
-
-
-@dataclass
-class RunContext:
-    """The job that is being watched."""
-
-    layers: LayerMap
-    layout: Layout
-    options: Options
-    metadata: RunMetadata
-    guard: Guard
-    machine: Machine
-    device: Device
-    overhead: OverheadController
-    # Turns a probe's method into one that is safe to hand to torch: guarded, and counted in our cost.
-    callback: Callable[[Probe, Callable[..., object]], Callable[..., None]] = field(init=False)
-    workers: list[Worker[Any]] = field(default_factory=list)  # the probes' threads, whose CPU time is our cost
-    # The roster's index, by event and by whether the step is deep.
-    listeners: dict[tuple[str, bool], list[tuple[Probe, Callable[..., object]]]] = field(default_factory=dict)
-    cost_s: float = 0.0  # our time on the training thread, since a step was last charged with it
-    autocast: torch.dtype | None = None
-    batch: Batch | None = None  # of the training forward under way
+    loss_is_share: bool = False  # already divided, so that the step's loss is the sum over its micro-batches
 
 
 class Probe:
-    """One measurement. It overrides the events that it needs, and is retired at its first fault."""
+    """One measurement. A probe overrides the events that it needs, and is turned off at its first exception.
 
-    name: ClassVar[str]
-    keys: ClassVar[Sequence[str]]  # what is unavailable without it
-    deep_only = False
+    Events come in the order in which they are listed here, and only on steps that the probe's `cadence` selects. They
+    run on the training thread, except that on a GPU autograd's own thread sends those that come during a backward.
+    A probe never reads a tensor's values: it calls `Step.copy_to_host`, and reads them in a finisher.
+    """
+
+    name: ClassVar[str]  # as in "the gradient probe failed"
+    keys: ClassVar[Sequence[str]]  # the metrics and alerts that are unavailable without it
+    cadence = Cadence.EVERY_STEP  # a probe may change its own, with effect from the next step
+    background_cpu_s = 0.0  # the CPU time of any thread that it runs, which counts as overhead
 
     def __init__(self, context: RunContext) -> None:
         self.context = context
 
-    def when_readable(self, step: Step, finish: Callable[[RankMetrics], None]) -> None:
-        """Call ``finish`` once the step's slots and spans can be read."""
+    def when_readable(self, step: Step, finish: Finisher) -> None:
+        """Call ``finish(metrics)`` on the training thread, once the step's deferred values and spans can be read."""
         step.finishers.append((self, finish))
 
-    def follow_every_step(self, wanted: bool) -> None:
-        """Say whether there is anything to do between deep steps, for now."""
-        if self.deep_only == wanted:
-            self.deep_only = not wanted
-            self.context.listeners.clear()
+    def when_complete(self, step: Step, finish: Finisher) -> None:
+        """Like `when_readable`, but after every probe's `when_readable`, for a finisher that reads others' metrics."""
+        step.late_finishers.append((self, finish))
+
+    def callback(self, method: Callable[..., object]) -> Callable[..., None]:
+        """Make a method safe to register as a torch hook: guarded, and counted in the overhead."""
+        return self.context.callback(self, method)
+
+    def mark_unavailable(self, reason: str | None) -> None:
+        """Record why this probe's `keys` are missing. None withdraws the reason."""
+        self.context.metadata.mark_unavailable(self.keys, reason)
 
     def attach_hooks(self, step: Step) -> None:
-        """A deep step's forward is near: put hooks in place. May be repeated."""
+        """Before the step's first forward, and again after an evaluation or a save inside the step."""
 
-    def remove_hooks(self) -> None:
-        """Take the hooks away again."""
+    def forward_begin(self, step: Step, batch: Batch) -> None:
+        """Before each training forward of the model."""
 
-    def forward_begin(self, step: Step, batch: Batch) -> None: ...
+    def layer_begin(self, step: Step, call: LayerCall) -> None:
+        """Before a layer's forward, or its replay by activation checkpointing. Only on deep steps."""
 
-    def layer_begin(self, step: Step, call: LayerCall) -> None: ...
-
-    def layer_end(self, step: Step, call: LayerCall, output: Any) -> None: ...
+    def layer_end(self, step: Step, call: LayerCall, output: Any) -> None:
+        """After that forward or replay. ``output`` is None if it raised. Only on deep steps."""
 
     def graph(self, step: Step, graph: Graph) -> None:
-        """Autograd nodes that have been made and have not yet run."""
+        """When a forward or replay has made autograd nodes that have not yet run. Only on deep steps."""
 
-    def forward_end(self, step: Step, output: Any) -> None: ...
+    def forward_end(self, step: Step, output: Any) -> None:
+        """After each training forward. ``output`` is the model's, or the loss where the framework computes that."""
 
-    def backward_end(self, step: Step) -> None: ...
+    def backward_end(self, step: Step) -> None:
+        """After each backward pass."""
 
     def gradients_ready(self, step: Step) -> None:
-        """Gradients are complete and unclipped, unless another backward follows."""
+        """When the gradients are averaged over ranks and not yet clipped. It comes again if another backward does."""
 
-    def update_begin(self, step: Step, optimizer: int) -> None: ...
+    def update_begin(self, step: Step, optimizer: int) -> None:
+        """Before the update of the optimizer with this index, after any clipping. Not for a skipped update."""
 
-    def update_end(self, step: Step, optimizer: int) -> None: ...
+    def update_end(self, step: Step, optimizer: int) -> None:
+        """After that update."""
 
     def micro_batch_failed(self, step: Step) -> None:
-        """The micro-batch under way has raised, and will have no end."""
+        """When a forward or backward has raised. That micro-batch gets no `micro_batch_end`."""
 
-    def micro_batch_end(self, step: Step, result: MicroBatchResult) -> None: ...
+    def micro_batch_end(self, step: Step, result: MicroBatchResult, last: bool) -> None:
+        """After each micro-batch. ``last`` is true if it is known to be the step's last."""
 
-    def step_end(self, step: Step) -> None: ...
+    def step_end(self, step: Step) -> None:
+        """After the step's last micro-batch and update. This is the last chance to add tensors and finishers."""
 
-    def close(self) -> None: ...
+    def remove_hooks(self, step: Step) -> None:
+        """After `step_end`, and before an evaluation or a save inside the step."""
+
+    def close(self) -> None:
+        """At the run's end, or when the probe is turned off, whatever its cadence."""

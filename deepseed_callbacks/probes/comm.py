@@ -6,10 +6,12 @@ from functools import partial
 from typing import Any
 
 from ..core.rank_metrics import RankMetrics
-from ..instrument.step import Span, Step
+from ..instrument.context import RunContext
+from ..instrument.step import Cadence, Span, Step
 from ..torch_utils.devices import TimingEvent
-from ..torch_utils.hooks import MethodPatcher, at_backward_end, output_nodes
-from .base import Probe, RunContext
+from ..torch_utils.hooks import at_backward_end, output_nodes
+from ..torch_utils.patching import MethodPatcher
+from .base import Probe
 
 
 class Comm(Probe):
@@ -24,39 +26,38 @@ class Comm(Probe):
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
         self._limit = "The job is a single process." if context.layout.world_size == 1 else context.layout.comm_limit
-        context.metadata.mark_unavailable(self.keys, self._limit)
-        self.follow_every_step(not self._limit)
+        self.mark_unavailable(self._limit)
+        self.cadence = Cadence.DEEP if self._limit else Cadence.EVERY_STEP
         self._patcher = MethodPatcher()
         self._spans: list[Span] = []
         self._start: TimingEvent | None = None
-        self._queued = self._hidden = self._wrapped = False
+        self._queued = self._hidden = False
         self._depth = 0
 
     def _begin(self, step: Step) -> None:
-        self._start = step.mark(self.context.device)
+        self._start = step.record_event(self.context.state.device)
 
     def _end(self, step: Step) -> None:
         start, self._start, self._queued = self._start, None, False
         if start is not None and not step.ended:
-            self._spans.append(Span(self.context.device, start, step.mark(self.context.device)))
+            self._spans.append(Span(self.context.state.device, start, step.record_event(self.context.state.device)))
 
     def forward_end(self, step: Step, output: Any) -> None:
         self._queued = False
         if not self._limit and self.context.layout.reduces_in_backward():
-            queue = self.context.callback(self, partial(self._queue, step))
+            queue = self.callback(partial(self._queue, step))
             for node in output_nodes(output):
                 node.register_prehook(queue)
 
     def _queue(self, step: Step, gradients: Any) -> None:
         if not self._queued:
             self._queued = True
-            begin, end = (partial(self.context.callback(self, event), step) for event in (self._begin, self._end))
+            begin, end = (partial(self.callback(event), step) for event in (self._begin, self._end))
             at_backward_end(end, first=begin)
 
     def attach_hooks(self, step: Step) -> None:
-        if not self._limit and not self._wrapped:
-            self._wrapped = True
-            begin, end = (partial(self.context.callback(self, event), step) for event in (self._begin, self._end))
+        if step.deep and not self._limit:
+            begin, end = (partial(self.callback(event), step) for event in (self._begin, self._end))
             for owner, name in self.context.layout.collectives():
                 self._patcher.wrap(owner, name, partial(self._collective, begin, end))
 
@@ -73,12 +74,11 @@ class Comm(Probe):
         self._hidden |= hasattr(work, "wait")
         return work
 
-    def remove_hooks(self) -> None:
-        self._wrapped = False
+    def remove_hooks(self, step: Step) -> None:
         self._patcher.undo()
 
     def close(self) -> None:
-        self.remove_hooks()
+        self._patcher.undo()
 
     def step_end(self, step: Step) -> None:
         spans, hidden, self._spans, self._hidden = self._spans, self._hidden, [], False
@@ -87,6 +87,6 @@ class Comm(Probe):
             metrics.scalars["time/comm_ms"] = sum(span.ms for span in spans)
 
         if hidden:
-            self.context.metadata.mark_unavailable(self.keys, "Some collectives ran asynchronously, out of sight.")
-        elif spans and self.context.device.times_phases:
+            self.mark_unavailable("Some collectives ran asynchronously, out of sight.")
+        elif spans and self.context.state.device.times_phases:
             self.when_readable(step, finish)

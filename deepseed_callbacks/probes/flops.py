@@ -13,6 +13,7 @@ from torch import nn
 
 from ..core.flops import attention_pairs, pair_flops, weight_flops
 from ..instrument.batch import Batch
+from ..sharding.shards import full_shape
 from ..torch_utils.wrappers import descendants, hugging_face_model, unwrap_model
 
 _ONCE_PER_SAMPLE = re.compile(r"(^|\.)(pooler|pre_classifier|classifier|classification_head|seq_relationship)(\.|$)")
@@ -62,7 +63,7 @@ def _matmul_weights(module: nn.Module) -> Iterator[tuple[int, bool]]:
         yield module.in_features * module.out_features, bool(module.weight.requires_grad)
     elif not isinstance(module, nn.Embedding):
         for weight in module.parameters(recurse=False):
-            shape = getattr(weight, "ds_shape", weight.shape)
+            shape = full_shape(weight)
             if len(shape) >= 2 and (shape[0] > 1 or len(shape) == 2):  # not a class token or a table of positions
                 yield math.prod(shape), weight.requires_grad
 

@@ -11,18 +11,18 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import _get_current_function_mode
 
 from ..core.rank_metrics import OUTSIDE, RankMetrics
-from ..instrument.graph import in_backward
-from ..instrument.step import DeferredValue, Step
+from ..instrument.context import RunContext
+from ..instrument.step import Cadence, DeferredValue, Step
 from ..instrument.tracer import takes_fast_path
 from ..nn.gate import Gate
-from ..torch_utils.hooks import ForwardHooks
-from ..torch_utils.tensors import hidden_from_dispatch_modes, main_output
+from ..torch_utils.compat import hidden_from_dispatch_modes, innermost_function_mode
+from ..torch_utils.hooks import ForwardHooks, in_backward
+from ..torch_utils.tensors import main_output
 from ..torch_utils.wrappers import unwrap_model
 from . import gate_stats
-from .base import Probe, RunContext
+from .base import Probe
 from .sigmoids import SigmoidRecorder
 
 _ATTENTION = re.compile(r"Attention|Attn")
@@ -46,20 +46,20 @@ class _Place:
 class Gates(Probe):
     name = "gate"
     keys = ("gate_mean", "gate_closed", "gate_open", "gate_histogram")
-    deep_only = True
+    cadence = Cadence.DEEP
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
         self._step: Step | None = None
         self._summaries: list[tuple[_Place, DeferredValue]] = []
         self._misaligned: str | None = None
-        self._observe = context.callback(self, SigmoidRecorder.see)
+        self._observe = self.callback(SigmoidRecorder.see)
         found = list(self._find())
         self._places = [place for place in found if not context.layers.modules[place.name][1]]
         self._compiled = len(self._places) < len(found)
         for place in self._places:
             before, after = partial(self._before, place), partial(self._after, place)
-            place.hook = ForwardHooks(place.module, context.callback(self, before), context.callback(self, after))
+            place.hook = ForwardHooks(place.module, self.callback(before), self.callback(after))
 
     def _find(self) -> Iterator[_Place]:
         layers, patterns = self.context.layers, self.context.options.gates
@@ -79,35 +79,39 @@ class Gates(Probe):
         self._step = step
         for place in self._places:
             if place.hook and (place.kind == "gate" or not any(map(takes_fast_path, place.module.modules()))):
-                place.hook.attach_hooks()
+                place.hook.attach()
 
-    def remove_hooks(self) -> None:
+    def remove_hooks(self, step: Step) -> None:
+        self._pause()
+
+    def _pause(self) -> None:
         self._step = None
         for place in reversed(self._places):
             self._leave(place)  # an interrupt skips the hook that would have
             if place.hook:
-                place.hook.remove_hooks()
+                place.hook.pause()
 
     def close(self) -> None:
-        self.remove_hooks()
+        self._pause()
         for place in self._places:
             if place.hook:
                 place.hook.detach()
 
     def _counts(self) -> bool:
-        training = self.context.batch is not None or torch.is_grad_enabled()
+        training = self.context.state.batch is not None or torch.is_grad_enabled()
         return self._step is not None and training and not in_backward()
 
     def _before(self, place: _Place, args: Any, kwargs: Any) -> None:
         self._leave(place)
         if place.kind != "gate" and self._counts():
+            innermost_function_mode()  # raises now if the mode could not be left safely later
             place.watch = SigmoidRecorder(self._observe)
             place.watch.__enter__()
 
     @staticmethod
     def _leave(place: _Place) -> SigmoidRecorder | None:
         watch, place.watch = place.watch, None
-        if watch is not None and _get_current_function_mode() is watch:
+        if watch is not None and innermost_function_mode() is watch:
             watch.__exit__(None, None, None)
         return watch
 
@@ -137,7 +141,7 @@ class Gates(Probe):
             self._summaries.append((place, step.copy_to_host(gate_stats.summarise(rows, mask))))
 
     def _mask(self, place: _Place) -> torch.Tensor | None:
-        batch = self.context.batch
+        batch = self.context.state.batch
         if batch is None:
             return None
         two_stacks = getattr(
@@ -168,7 +172,7 @@ class Gates(Probe):
                     by_layer[place.layer].append(slot.values)
             for layer, values in by_layer.items():
                 gate_stats.record(metrics, layer, values)
-            self.context.metadata.mark_unavailable(self.keys, why)
+            self.mark_unavailable(why)
 
         self.when_readable(step, finish)
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from ..core.rank_metrics import RankMetrics
-from ..instrument.graph import in_backward
-from ..instrument.step import Amount, Step, number
-from ..torch_utils.tensors import stamp
-from .base import Probe, RunContext
+from ..instrument.context import RunContext
+from ..instrument.step import Amount, Cadence, Step, number
+from ..torch_utils.hooks import in_backward
+from .base import Probe
 from .squares import Squares
 
 
@@ -15,7 +15,7 @@ class Gradients(Probe):
 
     name = "gradient"
     keys = ("grad_norm",)
-    deep_only = True
+    cadence = Cadence.DEEP
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
@@ -29,11 +29,7 @@ class Gradients(Probe):
         divisor = 1.0 if scale is None else step.read_later(scale)
         self._latest = {}
         for index in range(len(layout.optimizers)):
-            gradients = layout.gradients(index)
-            squares = Squares.of(gradients)
-            self._latest[index] = (squares, divisor)
-            if layout.whole:  # shards are fresh views, whose stamps tell nothing
-                step.notes[Gradients, index] = (stamp(gradients.tensors), squares)
+            self._latest[index] = (Squares.of(layout.gradients(index)), divisor)
 
     def update_end(self, step: Step, optimizer: int) -> None:
         self._spent |= in_backward()
@@ -53,7 +49,7 @@ class Gradients(Probe):
         elif not taken or (layout.whole and not any(squares for squares, _ in taken)):  # a shard may be empty
             reason = reason or f"No gradient was seen at step {step.number}."
         if reason:
-            self.context.metadata.mark_unavailable(self.keys, reason)
+            self.mark_unavailable(reason)
             return
 
         def finish(metrics: RankMetrics) -> None:

@@ -7,17 +7,19 @@ from typing import Any
 
 from torch import nn
 
+from ..instrument.context import RunContext
 from ..instrument.graph import LayerCall
-from ..instrument.step import Step
+from ..instrument.step import Cadence, Step
+from ..sharding.shards import full_shape
 from ..torch_utils.tensors import first_tensor
-from .base import Probe, RunContext
+from .base import Probe
 
 _ATTENTION_KIND = ("attention_type", "layer_type", "sliding_window", "is_sliding", "window_size")
 
 
 def _build(module: nn.Module) -> tuple[Any, ...]:
     """What sets a layer's cost, apart from its input."""
-    weights = [(getattr(each, "ds_shape", each.shape), each.requires_grad) for each in module.parameters()]
+    weights = [(full_shape(each), each.requires_grad) for each in module.parameters()]
     kinds = [repr(vars(part)[name]) for part in module.modules() for name in _ATTENTION_KIND if name in vars(part)]
     return (*weights, *kinds)
 
@@ -27,7 +29,7 @@ class LayerGroups(Probe):
 
     name = "sibling"
     keys = ("slow_layer",)
-    deep_only = True
+    cadence = Cadence.DEEP
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
@@ -53,4 +55,4 @@ class LayerGroups(Probe):
         self._shapes.clear()
         groups = sorted(sorted(group) for group in alike.values() if len(group) > 1)
         if groups != self._groups:
-            step.metrics.signals["siblings"] = self._groups = groups
+            step.metrics.signals.layer_groups = self._groups = groups

@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any
 
 from ..core.rank_metrics import RankMetrics
+from ..instrument.context import RunContext
 from ..instrument.graph import Graph, LayerCall
-from ..instrument.step import Step
+from ..instrument.step import Cadence, Step
 from ..torch_utils.devices import TimingEvent
-from ..torch_utils.hooks import MethodPatcher
-from .base import Probe, RunContext
+from ..torch_utils.patching import MethodPatcher
+from .base import Probe
 
 
 def _between(before: Any, after: Any, call: Any, *args: Any, **kwargs: Any) -> Any:
@@ -26,7 +27,7 @@ class LayerTime(Probe):
 
     name = "layer time"
     keys = ("forward_ms", "backward_ms")
-    deep_only = True
+    cadence = Cadence.DEEP
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
@@ -35,63 +36,61 @@ class LayerTime(Probe):
 
     def _reset(self) -> None:
         self._spans: dict[str, list[tuple[LayerCall, TimingEvent, TimingEvent]]] = {key: [] for key in self.keys}
-        self._running: dict[LayerCall, TimingEvent] = {}  # forwards and replays
+        self._running: set[LayerCall] = set()  # forwards and replays
         self._backward: dict[LayerCall, TimingEvent] = {}  # entered by autograd and not yet left
         self._unfinished: set[str] = set()
 
     def layer_begin(self, step: Step, call: LayerCall) -> None:
         if call.replay:  # a replay is its own layer's time, even when another layer's node asked for it
             self._suspend(step)
-        self._running[call] = step.mark(call.device)
+        self._running.add(call)
 
     def layer_end(self, step: Step, call: LayerCall, output: Any) -> None:
-        span = (call, self._running.pop(call), step.mark(call.device))
-        self._spans["backward_ms" if call.replay else "forward_ms"].append(span)
+        self._running.discard(call)
+        self._spans["backward_ms" if call.replay else "forward_ms"].append((call, call.start, call.end))
         if call.replay:
             self._resume(step)
 
     def _suspend(self, step: Step) -> None:
         if not self._running:
             for waiting, start in self._backward.items():
-                self._spans["backward_ms"].append((waiting, start, step.mark(waiting.device)))
+                self._spans["backward_ms"].append((waiting, start, step.record_event(waiting.device)))
 
     def _resume(self, step: Step) -> None:
         if not self._running:
-            self._backward = {waiting: step.mark(waiting.device) for waiting in self._backward}
+            self._backward = {waiting: step.record_event(waiting.device) for waiting in self._backward}
 
     def attach_hooks(self, step: Step) -> None:
         """A bucket holds many layers' gradients, so reducing it is not the time of the one that happens to fill it."""
         for owner, name in self.context.layout.flushes():
-            suspend, resume = (
-                partial(self.context.callback(self, each), step) for each in (self._suspend, self._resume)
-            )
+            suspend, resume = (partial(self.callback(each), step) for each in (self._suspend, self._resume))
             self._patcher.wrap(owner, name, partial(_between, suspend, resume))
 
-    def remove_hooks(self) -> None:
+    def remove_hooks(self, step: Step) -> None:
         self._patcher.undo()
 
     def close(self) -> None:
-        self.remove_hooks()
+        self._patcher.undo()
 
     def graph(self, step: Step, graph: Graph) -> None:
         for call, (entries, last) in graph.boundary_nodes.items():
-            enter = self.context.callback(self, partial(self._enter, step, call))
+            enter = self.callback(partial(self._enter, step, call))
             for node in entries:
                 node.register_prehook(enter)
-            last.register_hook(self.context.callback(self, partial(self._leave, step, call)))
+            last.register_hook(self.callback(partial(self._leave, step, call)))
 
     def _enter(self, step: Step, call: LayerCall, gradients: Any) -> None:
         if not step.ended and call not in self._backward:
-            self._backward[call] = step.mark(call.device)
+            self._backward[call] = step.record_event(call.device)
 
     def _leave(self, step: Step, call: LayerCall, *gradients: Any) -> None:
         if call in self._backward:
-            self._spans["backward_ms"].append((call, self._backward.pop(call), step.mark(call.device)))
+            self._spans["backward_ms"].append((call, self._backward.pop(call), step.record_event(call.device)))
 
     def backward_end(self, step: Step) -> None:
         # A backward that needed only part of a layer never reaches its last node.
         self._unfinished.update(call.layer.name for call in self._backward)
-        self._backward, self._running = {}, {}
+        self._backward, self._running = {}, set()
 
     def step_end(self, step: Step) -> None:
         self.backward_end(step)
@@ -106,9 +105,7 @@ class LayerTime(Probe):
             for name in unfinished:
                 metrics.layers["backward_ms"].pop(name, None)
 
-        if self.context.device.times_phases:
+        if self.context.state.device.times_phases:
             self.when_readable(step, finish)
         else:
-            self.context.metadata.mark_unavailable(
-                self.keys, f"Times are not measured on {self.context.device.where.type} devices."
-            )
+            self.mark_unavailable(f"Times are not measured on {self.context.state.device.where.type} devices.")

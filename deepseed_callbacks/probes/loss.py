@@ -7,10 +7,12 @@ from typing import Any
 import torch
 
 from ..instrument.batch import Batch
+from ..instrument.context import RunContext
 from ..instrument.step import Amount, Step, number
-from ..torch_utils.tensors import first_tensor, version_of
+from ..torch_utils.compat import version
+from ..torch_utils.tensors import first_tensor
 from ..torch_utils.wrappers import unwrap_model
-from .base import MicroBatchResult, Probe, RunContext
+from .base import MicroBatchResult, Probe
 
 _IGNORED_LABEL = -100
 
@@ -28,7 +30,7 @@ class Loss(Probe):
         self._shifts_labels = any(_is_causal(part) for part in unwrap_model(context.layout.model).modules())
         self._parts: Parts = []
         # A step's only micro-batch needs no weight, so until one is needed the labels are counted late, if at all.
-        self._weighs, self.has_weighed = True, False
+        self._weighs, self._has_weighed = True, False
         self._labels: Amount | None = None
         self._uncounted: tuple[torch.Tensor, int] | None = None  # labels, and the version that an overwrite changes
         self._tokens: Amount | None = None
@@ -39,17 +41,17 @@ class Loss(Probe):
         labels = batch.inputs.get("labels", batch.inputs.get("targets"))
         if self._labels is not None or labels is None or labels.dim() != 2 or labels.dtype != torch.int64:
             return
-        if self._weighs:
+        if self._weighs or (current := version(labels)) is None:
             self._labels = self._count(step, labels)
         elif self._uncounted is None:
-            self._uncounted = (labels, version_of(labels))
+            self._uncounted = (labels, current)
 
     def _count(self, step: Step, labels: torch.Tensor) -> Amount:
         predicted = labels[:, 1:] if self._shifts_labels else labels
         return step.copy_to_host(torch.count_nonzero(predicted != _IGNORED_LABEL))
 
     def forward_end(self, step: Step, output: Any) -> None:
-        batch = self.context.batch
+        batch = self.context.state.batch
         if (
             self._labels is None
             and self._uncounted is None
@@ -66,27 +68,24 @@ class Loss(Probe):
     def micro_batch_failed(self, step: Step) -> None:
         self._labels = self._uncounted = self._tokens = self._rows = None
 
-    def micro_batch_end(self, step: Step, result: MicroBatchResult) -> None:
+    def micro_batch_end(self, step: Step, result: MicroBatchResult, last: bool) -> None:
         if result.loss is not None:
-            alone = step.last_micro_batch and not self._parts and self.context.layout.world_size == 1
+            alone = last and not self._parts and self.context.layout.world_size == 1
             weighs = not (result.loss_is_share or alone)
             self._parts.append((step.read_later(result.loss), self._weight(step, result) if weighs else None))
-            self.has_weighed |= weighs
-            self._weighs = self.has_weighed
+            self._has_weighed |= weighs
+            self._weighs = self._has_weighed
         self.micro_batch_failed(step)
 
     def _weight(self, step: Step, result: MicroBatchResult) -> Amount:
-        if self._uncounted is not None and version_of(self._uncounted[0]) == self._uncounted[1]:
+        if self._uncounted is not None and version(self._uncounted[0]) == self._uncounted[1]:
             return self._count(step, self._uncounted[0])
         given = (self._labels, result.tokens, self._tokens, result.samples, self._rows, 1.0)
         return step.read_later(next(amount for amount in given if amount is not None))
 
-    def take(self) -> Parts:
-        parts, self._parts = self._parts, []
-        return parts
-
     def step_end(self, step: Step) -> None:
-        if parts := self.take():
+        parts, self._parts = self._parts, []
+        if parts:
             self.when_readable(step, lambda metrics: fold(parts, metrics.sums))
 
 

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import torch
 
-from ..instrument.step import Step
+from ..instrument.context import RunContext
+from ..instrument.step import Cadence, Step
 from ..torch_utils.tensors import size_of, storages
-from .base import NO_UPDATE, Probe, RunContext
+from .base import NO_UPDATE, Probe
 
 
 class StateMemory(Probe):
     name = "memory"
     keys = ("memory/parameters_bytes", "memory/gradients_bytes", "memory/optimizer_bytes")
-    deep_only = True
+    cadence = Cadence.DEEP
 
     def update_begin(self, step: Step, optimizer: int) -> None:
         sizes = dict.fromkeys(self.keys, 0)
-        on_accelerator = self.context.device.kind != "cpu"
+        on_accelerator = self.context.state.device.kind != "cpu"
         counted: set[torch.UntypedStorage] = set()
         for category, held in self.context.layout.state_tensors():
             # Adam keeps its step counters on the host, which is not offloading.
@@ -33,20 +34,20 @@ class StateMemory(Probe):
 
     def step_end(self, step: Step) -> None:
         if self.keys[0] not in step.metrics.scalars:
-            self.context.metadata.mark_unavailable(self.keys, NO_UPDATE)
+            self.mark_unavailable(NO_UPDATE)
 
 
 class Buckets(Probe):
     name = "bucket memory"
     keys = ("memory/buckets_bytes",)
-    deep_only = True
+    cadence = Cadence.DEEP
 
     def update_begin(self, step: Step, optimizer: int) -> None:
         size = self.context.layout.bucket_bytes()
         if size is not None:
             step.metrics.scalars[self.keys[0]] = size
         else:
-            self.context.metadata.mark_unavailable(self.keys, "This job has no lasting buffers for reducing gradients.")
+            self.mark_unavailable("This job has no lasting buffers for reducing gradients.")
 
 
 class Allocator(Probe):
@@ -54,24 +55,23 @@ class Allocator(Probe):
 
     name = "allocator"
     keys = ("memory/allocated_bytes", "memory/reserved_bytes", "memory/peak_since_start_bytes")
+    cadence = Cadence.SAMPLED  # or deep steps only, once the device has shown that it has no statistics
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
         self._peak = 0
 
     def update_begin(self, step: Step, optimizer: int) -> None:
-        if stats := self.context.device.allocator():
+        if stats := self.context.state.device.allocator():
             allocated, reserved, peak = stats
             self._peak = max(self._peak, peak)
             step.metrics.scalars.update({self.keys[0]: allocated, self.keys[1]: reserved})
 
     def step_end(self, step: Step) -> None:
-        if stats := self.context.device.allocator():  # the update may have set the peak
+        if stats := self.context.state.device.allocator():  # the update may have set the peak
             self._peak = max(self._peak, stats[2])
             step.metrics.scalars[self.keys[2]] = self._peak
         elif step.deep:
-            self.context.metadata.mark_unavailable(
-                self.keys, f"The {self.context.device.kind} device has no allocator statistics."
-            )
+            self.mark_unavailable(f"The {self.context.state.device.kind} device has no allocator statistics.")
         if step.deep:
-            self.follow_every_step(bool(stats))
+            self.cadence = Cadence.SAMPLED if stats else Cadence.DEEP

@@ -9,10 +9,10 @@ import torch
 
 from ..core.hardware import peak_flop_s
 from ..instrument.batch import Batch
-from ..instrument.step import Step
+from ..instrument.context import RunContext
+from ..instrument.step import Cadence, Step
 from ..torch_utils.devices import Device
-from ..torch_utils.wrappers import parameters_of
-from .base import Probe, RunContext
+from .base import Probe
 from .flops import FlopModel, flop_model
 
 PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
@@ -28,6 +28,7 @@ def _card(device: Device) -> tuple[str, bool]:
 class Mfu(Probe):
     name = "MFU"
     keys = ("throughput/mfu",)
+    cadence = Cadence.SAMPLED  # or deep steps only, while the device's peak is unknown
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
@@ -48,21 +49,21 @@ class Mfu(Probe):
             self._peak, reason = self._find_peak()
             if self._peak and not counted:
                 reason = "FLOPs are counted only for Hugging Face text and vision transformers."
-            self.context.metadata.mark_unavailable(self.keys, reason)
-            self.follow_every_step(bool(self._peak))
+            self.mark_unavailable(reason)
+            self.cadence = Cadence.SAMPLED if self._peak else Cadence.DEEP
         if self._peak and counted:
             step.metrics.sums["ideal_s"] = sum(count or 0 for count in counts) / self._peak
 
     def _find_peak(self) -> tuple[float | None, str | None]:
-        name, known = _card(self.context.device)
+        name, known = _card(self.context.state.device)
         if not known:
             return None, f"The peak speed of {name} is not known."
-        parameters = parameters_of(self.context.layout.model)
+        parameters = list(self.context.layout.model.parameters())
         sizes: Counter[torch.dtype] = Counter()
         for parameter in parameters:
             if parameter.is_floating_point():
                 sizes[parameter.dtype] += parameter.numel()
-        dtype = self.context.autocast or max(sizes, key=sizes.__getitem__)
+        dtype = self.context.state.autocast or max(sizes, key=sizes.__getitem__)
         precision = PRECISIONS.get(dtype, str(dtype))
         if precision == "fp32" and torch.backends.cuda.matmul.fp32_precision == "tf32" and peak_flop_s(name, "tf32"):
             precision = "tf32"

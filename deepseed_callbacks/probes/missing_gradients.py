@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any
@@ -11,12 +10,12 @@ from typing import Any
 from torch import Tensor
 
 from ..core.rank_metrics import RankMetrics
+from ..core.signals import ParametersWithoutGradient
+from ..instrument.context import RunContext
 from ..instrument.graph import LayerCall
-from ..instrument.step import Step
+from ..instrument.step import Cadence, Step
 from ..sharding.layout import Layout
-from ..torch_utils.tensors import stamp
-from .base import Probe, RunContext
-from .gradients import Gradients
+from .base import Probe
 from .squares import Squares
 
 _EXPERTS = re.compile(r".*?experts?(?![a-z])", re.IGNORECASE)
@@ -51,7 +50,7 @@ class MissingGradients(Probe):
 
     name = "missing gradient"
     keys = ("no_gradient",)
-    deep_only = True  # until there is a suspect
+    cadence = Cadence.DEEP
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
@@ -59,15 +58,17 @@ class MissingGradients(Probe):
         self._fed: set[str] = set()  # have had a gradient
         self._ran: set[str] = set()
         self._reported = False
+        self._gradients_ready = False  # in this step
+        self._looks: dict[int, _Look] = {}  # by optimizer
 
     def layer_end(self, step: Step, call: LayerCall, output: Any) -> None:
         self._ran.add(call.layer.name)
 
     def gradients_ready(self, step: Step) -> None:
-        step.notes.setdefault(MissingGradients, {})  # its looks, by optimizer
+        self._gradients_ready = True
 
     def update_begin(self, step: Step, optimizer: int) -> None:
-        if MissingGradients not in step.notes:
+        if not self._gradients_ready:
             return
         layout = self.context.layout
         gradients = layout.gradients(optimizer)
@@ -78,13 +79,12 @@ class MissingGradients(Probe):
         layers.pop("", None)  # those outside the model
         if not step.deep:
             layers = {name: layers[name] for name in self._suspects if name in layers}
-        then, squares = step.notes.get((Gradients, optimizer), (None, None))
-        if then is None or then != stamp(gradients.tensors):  # they have been clipped, or cleared, since backward
-            squares = Squares.of(gradients.where([name in layers for name in gradients.names]))
-        step.notes[MissingGradients][optimizer] = _Look(layers, squares)
+        squares = Squares.of(gradients.where([name in layers for name in gradients.names]))
+        self._looks[optimizer] = _Look(layers, squares)
 
     def step_end(self, step: Step) -> None:
-        looks, ran, self._ran = list(step.notes.get(MissingGradients, {}).values()), self._ran, set()
+        looks, ran = list(self._looks.values()), self._ran
+        self._looks, self._ran, self._gradients_ready = {}, set(), False
         for look in looks:
             look.squares.copy_to_host(step)
 
@@ -99,7 +99,7 @@ class MissingGradients(Probe):
             self._update(metrics, layers, squares, ran if step.deep else None)
 
         if looks:
-            self.when_readable(step, finish)
+            self.when_complete(step, finish)
 
     def _update(
         self, metrics: RankMetrics, layers: dict[str, str], squares: dict[str, float], ran: set[str] | None
@@ -122,28 +122,28 @@ class MissingGradients(Probe):
             elif name in layers and (moving or not suspect.zero):
                 suspect.steps += 1
                 ripe |= suspect.steps == suspect.patience
-        self.follow_every_step(any(suspect.steps < suspect.patience for suspect in self._suspects.values()))
+        undecided = any(suspect.steps < suspect.patience for suspect in self._suspects.values())
+        self.cadence = Cadence.EVERY_STEP if undecided else Cadence.DEEP
         if ripe or (ran is not None and self._reported):
             report = self._report()
-            metrics.signals["no_gradient"], self._reported = report, bool(report)
+            metrics.signals.missing_gradients, self._reported = report, bool(report)
 
     def _patience(self, name: str, zero: bool, called: bool) -> int:
         if zero or called:
             return _ZERO_OR_LAPSED if zero or name in self._fed else _CUT_OFF
         return _NO_LONGER_CALLED if name in self._fed else _NEVER_CALLED
 
-    def _report(self) -> dict[str, Any]:
-        confirmed = sorted((name, each) for name, each in self._suspects.items() if each.steps >= each.patience)
-        counts = Counter(suspect.layer for _, suspect in confirmed)
-        report: dict[str, Any] = {}
-        for name, suspect in confirmed:
-            entry = report.setdefault(
-                suspect.layer,
-                {"names": [], "count": counts[suspect.layer], "since": suspect.since, "zero": suspect.zero},
+    def _report(self) -> dict[str, ParametersWithoutGradient]:
+        by_layer: dict[str, list[str]] = {}
+        for name, suspect in sorted(self._suspects.items()):
+            if suspect.steps >= suspect.patience:
+                by_layer.setdefault(suspect.layer, []).append(name)
+        return {
+            layer: ParametersWithoutGradient(
+                names[:_MOST_NAMES], len(names), self._suspects[names[0]].since, self._suspects[names[0]].zero
             )
-            if len(entry["names"]) < _MOST_NAMES:
-                entry["names"].append(name)
-        return report
+            for layer, names in by_layer.items()
+        }
 
 
 def _excused(starved: set[str], fed: set[str], squares: dict[str, float]) -> set[str]:

@@ -1,4 +1,4 @@
-"""The hooks of the non-finite watch: the only layer hooks that stay on between deep steps."""
+"""The hooks of the non-finite probe, which are the only layer hooks that stay attached between deep steps."""
 
 from __future__ import annotations
 
@@ -6,102 +6,104 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
-from torch._C import _is_tracing
+from torch import is_grad_enabled, nn
 from torch.compiler import is_compiling
+from torch.jit import is_tracing
 
 from ..torch_utils.hooks import HookHandle
+from ..torch_utils.layers import LayerMap
 from ..torch_utils.tensors import first_tensor
 from ..torch_utils.wrappers import unwrap_model
-from .base import RunContext
 
-See = Callable[[str, Any], None]
+OnOutput = Callable[[str, Any], None]  # takes a layer's name and its output
 
 
 class _OutputHook:
-    """`hooks.Hook`, cut down to what every layer can pay for on every step."""
+    """One layer's forward hook. A hook that has never run may be part of a compiled graph, so it is never moved."""
 
-    def __init__(self, layer: str, module: nn.Module, see: See) -> None:
-        self.layer, self._module, self._see = layer, module, see
-        self._attachment: HookHandle | None = None
-        self._id = -1
-        self.table: Any = module._forward_hooks
-        self.fired = False  # if it never has, a compiler may have traced it, and would recompile at any change
+    def __init__(self, layer: str, module: nn.Module, on_output: OnOutput) -> None:
+        self._layer, self._module, self._on_output = layer, module, on_output
+        self.handle: HookHandle | None = None
+        self.fired = False
+        self.fired_in_training = False  # which may be compiled even where evaluation is not
 
     def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
-        if is_compiling() or module is not self._module:
-            return
-        if not _is_tracing():
+        if not is_compiling() and module is self._module and not is_tracing():
             self.fired = True
-            self._see(self.layer, output)
+            self.fired_in_training |= is_grad_enabled()
+            self._on_output(self._layer, output)
 
-    def attach_hooks(self) -> None:
-        if self._attachment is None:
-            handle = self._module.register_forward_hook(self)
-            self._attachment, self._id = HookHandle(handle), handle.id
-
-    def go_last(self) -> None:
-        """Another hook may replace the output, and then that is the layer's output."""
-        if self.fired and self._id in self.table:
-            self.table.move_to_end(self._id)
+    def attach(self) -> HookHandle:
+        if self.handle is None:
+            self.handle = HookHandle(self._module.register_forward_hook(self))
+        return self.handle
 
     def detach(self) -> None:
-        if self._attachment is not None:
-            self._attachment.remove()
-            self._attachment = None
+        if self.handle is not None:
+            self.handle.remove()
+            self.handle = None
 
 
 class OutputHooks:
-    """Calls ``see(layer, output)`` after each call of each layer."""
+    """Calls ``on_output(layer, output)`` after each call of each layer."""
 
-    def __init__(self, context: RunContext, see: See) -> None:
-        layers = context.layers
-        # Any hook switches off an encoder layer's fused kernel, so ours is there only while that layer is training.
-        fused = {
+    def __init__(self, layers: LayerMap, on_output: OnOutput) -> None:
+        # Any hook inside an `nn.TransformerEncoderLayer` switches off its fused inference kernel. So there, ours is
+        # attached only for a forward in training mode.
+        encoders = {
             part: module
             for module in unwrap_model(layers.model).modules()
             if isinstance(module, nn.TransformerEncoderLayer)
             for part in module.modules()
         }
-        self._lasting: list[_OutputHook] = []
-        self.passing: list[tuple[_OutputHook, nn.Module]] = []
+        self._permanent: list[tuple[_OutputHook, HookHandle]] = []
+        self._in_encoders: list[tuple[_OutputHook, nn.Module]] = []
+        self._paused = False
         for layer in layers.layers:
             if layer.module is None or layer.compiled or isinstance(layer.module, torch.jit.ScriptModule):
                 continue
-            hook = _OutputHook(layer.name, layer.module, see)
-            if layer.module in fused:
-                self.passing.append((hook, fused[layer.module]))
+            hook = _OutputHook(layer.name, layer.module, on_output)
+            if layer.module in encoders:
+                self._in_encoders.append((hook, encoders[layer.module]))
             else:
-                self._lasting.append(hook)
-        for hook in self._lasting:
-            hook.attach_hooks()
-        self._tables = [hook.table for hook in self._lasting]
+                self._permanent.append((hook, hook.attach()))
 
     def forward_begin(self) -> None:
-        if sum(map(len, self._tables)) > len(self._tables):
-            for hook in self._lasting:
-                hook.go_last()
-        for hook, encoder in self.passing:
+        for hook, handle in self._permanent:
+            if hook.fired and len(handle.table) > 1:
+                handle.move(last=True)  # another hook may replace the output, and that is then the layer's output
+        for hook, encoder in self._in_encoders:
             if encoder.training:
-                hook.attach_hooks()
+                hook.attach()
 
     def forward_end(self) -> None:
-        for hook, _ in self.passing:
+        for hook, _ in self._in_encoders:
             if hook.fired:
                 hook.detach()
 
+    def pause(self) -> None:
+        self._paused = True
+        for hook, handle in self._permanent:
+            if hook.fired_in_training:
+                handle.pause()
+
+    def resume(self) -> None:
+        if self._paused:
+            self._paused = False
+            for _, handle in self._permanent:
+                handle.resume()
+
     def close(self) -> None:
-        for hook in (*self._lasting, *(hook for hook, _ in self.passing)):
+        for hook, _ in (*self._permanent, *self._in_encoders):
             hook.detach()
 
 
-def register_first(output: Any, see: Callable[[torch.Tensor], None]) -> bool:
-    """Show ``see`` the output's gradient as it arrives, before other hooks change it. Whether there will be one."""
+def hook_gradient(output: Any, on_gradient: Callable[[torch.Tensor], None]) -> bool:
+    """Pass an output's gradient to ``on_gradient`` before other hooks can change it. Returns whether it has one."""
     tensor = first_tensor(output, torch.Tensor.is_floating_point)
     if tensor is None or tensor.grad_fn is None:
         return False
-    tensor.register_hook(see)
-    table: Any = tensor._backward_hooks
-    for key in list(table)[:-1]:  # autograd reads the plain dict's order, which `move_to_end` leaves alone
+    table: Any = tensor.register_hook(on_gradient).hooks_dict_ref()
+    for key in list(table)[:-1]:  # autograd reads the underlying dict's order, which `move_to_end` leaves alone
         table[key] = table.pop(key)
     return True

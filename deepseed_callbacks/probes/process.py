@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import threading
 
+from ..core.signals import CpuWait
+from ..instrument.context import RunContext
 from ..instrument.step import Step
-from .base import Probe, RunContext
+from .base import Probe
 from .procfs import Counters, Memory
 
 _SPACING_S = 0.2
@@ -44,11 +46,11 @@ class Process(Probe):
         if (now := self.context.machine.clock()) < self._due:
             return
         resident, shared = self._memory.read()
-        step.metrics.signals["heap_bytes"] = resident - shared
+        step.metrics.signals.heap_bytes = resident - shared
         if self._thread != threading.get_ident():
             self._follow_thread()
             return
         (then, before), waited = self._last, self._waited_s()
         self._last, self._due = (now, waited), now + spacing_s(self.context.layout.world_size)
         if before is not None and waited is not None:
-            step.metrics.signals["waited"] = [waited - before, now - then]
+            step.metrics.signals.cpu_wait = CpuWait(waited - before, now - then)

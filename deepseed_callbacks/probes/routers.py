@@ -13,12 +13,13 @@ import torch
 from torch import nn
 
 from ..core.rank_metrics import RankMetrics
-from ..instrument.graph import in_backward
-from ..instrument.step import DeferredValue, Step
-from ..torch_utils.hooks import ForwardHooks
-from ..torch_utils.tensors import hidden_from_dispatch_modes, tensors_in
+from ..instrument.context import RunContext
+from ..instrument.step import Cadence, DeferredValue, Step
+from ..torch_utils.compat import hidden_from_dispatch_modes
+from ..torch_utils.hooks import ForwardHooks, in_backward
+from ..torch_utils.tensors import tensors_in
 from ..torch_utils.wrappers import children, unwrap_model
-from .base import Probe, RunContext
+from .base import Probe
 from .gate_stats import by_position
 
 _ROUTER_CLASS = re.compile(r"(Router|TopKGating|MoEGate)$")
@@ -46,7 +47,7 @@ def _setting(names: tuple[str, ...], *modules: nn.Module) -> int | None:
 class Routers(Probe):
     name = "router"
     keys = ("router_entropy", "expert_imbalance", "expert_load")
-    deep_only = True
+    cadence = Cadence.DEEP
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
@@ -56,7 +57,7 @@ class Routers(Probe):
         found = list(self._find())
         self._any = bool(found)
         self._hooks = [
-            ForwardHooks(module, lambda args, kwargs: None, context.callback(self, partial(self._after, router)))
+            ForwardHooks(module, lambda args, kwargs: None, self.callback(partial(self._after, router)))
             for router, module in found
             if not context.layers.modules[router.name][1]
         ]
@@ -77,19 +78,19 @@ class Routers(Probe):
     def attach_hooks(self, step: Step) -> None:
         self._step = step
         for hook in self._hooks:
-            hook.attach_hooks()
+            hook.attach()
 
-    def remove_hooks(self) -> None:
+    def remove_hooks(self, step: Step) -> None:
         self._step = None
         for hook in self._hooks:
-            hook.remove_hooks()
+            hook.pause()
 
     def close(self) -> None:
         for hook in self._hooks:
             hook.detach()
 
     def _after(self, router: _Router, output: Any) -> None:
-        training = self.context.batch is not None or torch.is_grad_enabled()
+        training = self.context.state.batch is not None or torch.is_grad_enabled()
         if self._step is not None and output is not None and training and not in_backward():
             with hidden_from_dispatch_modes():
                 self._take(self._step, router, [tensor.detach() for tensor in tensors_in(output) if tensor.dim() >= 2])
@@ -104,7 +105,7 @@ class Routers(Probe):
         if chosen is None or experts is None:
             self._trouble = f"{router.name} does not return its chosen experts, and has no top_k beside it."
             return
-        mask = self.context.batch.mask if self.context.batch else None
+        mask = self.context.state.batch.mask if self.context.state.batch else None
         rows = by_position(chosen, mask)
         if rows is None:
             self._trouble = f"The choices of {router.name} do not line up with the attention mask."
@@ -121,9 +122,7 @@ class Routers(Probe):
 
     def step_end(self, step: Step) -> None:
         seen, self._seen = self._seen, []
-        self.context.metadata.mark_unavailable(
-            self.keys, self._trouble or (None if seen else _HIDDEN if self._any else _NONE)
-        )
+        self.mark_unavailable(self._trouble or (None if seen else _HIDDEN if self._any else _NONE))
         if seen:
             self.when_readable(step, partial(_record, seen))
 

@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from ..torch_utils.compat import view_base
+
 _SIGMOIDS = {"sigmoid", "sigmoid_", "special_expit"}
 _PRODUCTS = {"mul", "mul_", "__mul__", "__rmul__", "__imul__", "multiply"}
 _RESHAPES = {
@@ -65,4 +67,4 @@ class SigmoidRecorder(TorchFunctionMode):
 
 
 def _is_weight(value: Any) -> bool:
-    return isinstance(value, nn.Parameter) or isinstance(getattr(value, "_base", None), nn.Parameter)
+    return isinstance(value, nn.Parameter) or isinstance(view_base(value), nn.Parameter)

@@ -7,9 +7,10 @@ import weakref
 from importlib import import_module
 
 from ..core.worker import Worker
+from ..instrument.context import RunContext
 from ..instrument.step import Step
 from . import nvml
-from .base import Probe, RunContext
+from .base import Probe
 from .procfs import Memory
 
 _PERIOD_S = 1.0
@@ -23,7 +24,7 @@ class _Poller(Worker[None]):
         super().__init__("system", 1, _PERIOD_S)
         self.sample: dict[str, float] | None = None
         self._metadata, self._guard = context.metadata, context.guard
-        self._where, self._uuid = context.device.where, context.device.describe().get("uuid")
+        self._where, self._uuid = context.state.device.where, context.state.device.describe().get("uuid")
         self._gpu: nvml.Gpu | None = None
         self._memory = Memory()
         self._cpu = (time.monotonic(), time.process_time())
@@ -75,18 +76,18 @@ class System(Probe):
         self._start()
 
     def _start(self) -> None:
-        self._device = self.context.device
+        self._device = self.context.state.device
         self._poller = _Poller(self.context)
         self._poller.start()
         self._stop = weakref.finalize(self, self._poller.stop)
-        self.context.workers.append(self._poller)
 
     def step_end(self, step: Step) -> None:
-        if self._device is not self.context.device:  # the model was moved after it was watched
+        if self._device is not self.context.state.device:  # the model was moved after it was watched
             self.close()
             self.context.metadata.mark_unavailable(nvml.KEYS, None)
             self._start()
         if sample := self._poller.sample:
+            self.background_cpu_s = self._poller.cpu_s
             self._poller.sample = None
             step.metrics.scalars.update(sample)
 

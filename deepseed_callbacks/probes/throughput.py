@@ -10,8 +10,9 @@ import torch
 
 from ..core.rank_metrics import RankMetrics
 from ..instrument.batch import Batch
+from ..instrument.context import RunContext
 from ..instrument.step import Amount, Step, number
-from .base import MicroBatchResult, Probe, RunContext
+from .base import MicroBatchResult, Probe
 
 Counts = Sequence[dict[str, list[Amount]]]  # for each micro-batch: its "samples", "tokens" and "positions"
 
@@ -30,41 +31,37 @@ class Throughput(Probe):
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
-        self.micro: dict[str, list[Amount]] = {}  # the counts of the micro-batch under way
+        self._micro: dict[str, list[Amount]] = {}  # the counts of the micro-batch under way
         self._tokens_so_far = 0.0
         self._micros: list[dict[str, list[Amount]]] = []
 
     def forward_begin(self, step: Step, batch: Batch) -> None:
         # Further forwards in one micro-batch, as in a GAN or a siamese model, bring more tokens but no more samples.
-        if "samples" not in self.micro and batch.rows is not None:
+        if "samples" not in self._micro and batch.rows is not None:
             starts = batch.inputs.get("position_ids")
             packed = (
                 starts is not None and batch.mask is None and tuple(starts.shape) == batch.shape and batch.rows == 1
             )
-            self.micro["samples"] = [batch.rows]
+            self._micro["samples"] = [batch.rows]
             if packed and starts is not None:
-                self.micro["samples"] = [step.copy_to_host(torch.count_nonzero(starts == 0).clamp(min=1))]
+                self._micro["samples"] = [step.copy_to_host(torch.count_nonzero(starts == 0).clamp(min=1))]
         if (tokens := batch.tokens(step)) is not None:
-            self.micro.setdefault("tokens", []).append(tokens)
-            self.micro.setdefault("positions", []).append(batch.positions)
+            self._micro.setdefault("tokens", []).append(tokens)
+            self._micro.setdefault("positions", []).append(batch.positions)
 
     def micro_batch_failed(self, step: Step) -> None:
-        self.micro = {}
+        self._micro = {}
 
-    def micro_batch_end(self, step: Step, result: MicroBatchResult) -> None:
-        micro, self.micro = self.micro, {}
+    def micro_batch_end(self, step: Step, result: MicroBatchResult, last: bool) -> None:
+        micro, self._micro = self._micro, {}
         if result.samples is not None:
             micro["samples"] = [step.read_later(result.samples)]
         if result.tokens is not None:
             micro["tokens"] = [step.read_later(result.tokens)]
         self._micros.append(micro)
 
-    def take(self) -> Counts:
-        micros, self._micros = self._micros, []
-        return micros
-
     def step_end(self, step: Step) -> None:
-        micros = self.take()
+        micros, self._micros = self._micros, []
         if step.deep:
             for kind, (keys, reason) in _UNKNOWN.items():
                 if not micros or not all(kind in micro for micro in micros):

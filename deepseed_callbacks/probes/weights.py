@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from ..core.rank_metrics import OUTSIDE, RankMetrics
-from ..instrument.step import Step
+from ..instrument.context import RunContext
+from ..instrument.step import Cadence, Step
 from ..sharding.shards import Shards
 from ..torch_utils.tensors import flat, norms
-from .base import NO_UPDATE, Probe, RunContext
+from .base import NO_UPDATE, Probe
 from .squares import Squares, alike
 from .update_sampling import Plan, plans
 
@@ -33,7 +34,7 @@ def _sample(tensors: Sequence[Tensor], plan: Plan) -> Tensor:
 class Weights(Probe):
     name = "weight"
     keys = ("weight_norm", "update_ratio")
-    deep_only = True
+    cadence = Cadence.DEEP
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
@@ -73,7 +74,7 @@ class Weights(Probe):
     def step_end(self, step: Step) -> None:
         measured, self._measured, self._before = self._measured, {}, {}
         if self.context.layout.limit or not measured:
-            self.context.metadata.mark_unavailable(self.keys, self.context.layout.limit or NO_UPDATE)
+            self.mark_unavailable(self.context.layout.limit or NO_UPDATE)
 
         def finish(metrics: RankMetrics) -> None:
             for weights, updates in measured.values():

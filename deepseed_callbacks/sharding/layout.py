@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..torch_utils.hooks import MethodPatcher
 from ..torch_utils.layers import LayerMap
+from ..torch_utils.patching import MethodPatcher
 from ..torch_utils.tensors import GRADIENT, tensors_in
-from ..torch_utils.wrappers import chain, is_a, parameters_of
+from ..torch_utils.wrappers import chain, is_a
 from .scaler import Scaler
 from .shards import Shard, Shards
 
@@ -81,13 +81,21 @@ class Layout:
     def use_scaler(self, scaler: Any) -> None:
         self.scaler = Scaler(scaler) if scaler is not None and scaler.is_enabled() else None
 
+    @property
+    def scales_loss(self) -> bool:
+        return self.scaler is not None
+
+    def use_optimizers(self, optimizers: Sequence[Any]) -> None:
+        """Follow a job that has replaced its optimizers."""
+        self.optimizers = optimizers
+
     def device(self) -> torch.device:
         """Where the model computes: the first accelerator that holds a parameter."""
         places = (parameter.device for parameter in self.model.parameters())
         return next((place for place in places if place.type not in ("cpu", "meta")), torch.device("cpu"))
 
     def parameters(self) -> list[torch.Tensor]:
-        return built(parameters_of(self.model))
+        return built(list(self.model.parameters()))
 
     def sizes(self) -> list[tuple[int, bool]]:
         """Each parameter's whole number of elements, and whether it trains."""

@@ -1,23 +1,34 @@
-"""Reads a `GradScaler` without the device waits of its public methods."""
+"""Reads a `GradScaler` without the waits for the device that its public methods make."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 
+from ..torch_utils.compat import MissingTorchFeature, scaler_scale, scaler_states
+
 
 class Scaler:
+    """Wraps an enabled `GradScaler`. `scale` and `overflows` raise if torch keeps the scaler's state elsewhere."""
+
     def __init__(self, scaler: Any) -> None:
         self._scaler = scaler
-        # `update()` swaps this table for an empty one, so the old one still tells what the step did.
-        self._states: Mapping[int, Mapping[str, Any]] = scaler._per_optimizer_states
+        # `update()` swaps the scaler's dict of states for an empty one, so the old dict still tells what the step did.
+        self._states: Mapping[int, Mapping[str, Any]] = {}
+        with suppress(MissingTorchFeature):
+            self._states = scaler_states(scaler)
+
+    def require_readable(self) -> None:
+        """Raise `MissingTorchFeature` unless skipped updates can be told from others."""
+        scaler_states(self._scaler)
+        scaler_scale(self._scaler)
 
     def scale(self) -> torch.Tensor | None:
         """The scale of the backward that just ended."""
-        self._states = self._scaler._per_optimizer_states
-        scale: torch.Tensor | None = self._scaler._scale
+        self._states, scale = scaler_states(self._scaler), scaler_scale(self._scaler)
         return None if scale is None else scale.clone()
 
     def has_stepped(self, optimizer: object) -> bool:
@@ -26,7 +37,7 @@ class Scaler:
         return state is not None and state["stage"].name == "STEPPED"
 
     def overflows(self) -> list[torch.Tensor]:
-        """Flags, any of which means that the step was skipped. Asking ends the step."""
-        states, current = self._states, self._scaler._per_optimizer_states
+        """Flags, any of which means that the step's update was skipped. Call this once, at the step's end."""
+        states, current = self._states, scaler_states(self._scaler)
         self._states = {} if current is states else current
         return [flag.clone() for state in states.values() for flag in state["found_inf_per_device"].values()]

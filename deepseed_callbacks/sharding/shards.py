@@ -10,6 +10,11 @@ from typing import Any, NamedTuple
 import torch
 
 
+def full_shape(parameter: torch.Tensor) -> torch.Size:
+    """A parameter's shape before sharding. Under ZeRO-3 the tensor itself is empty."""
+    return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
+
+
 class Shard(NamedTuple):
     layer: str
     tensor: torch.Tensor

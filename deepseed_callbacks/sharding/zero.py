@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from ..torch_utils.hooks import MethodPatcher
+from ..torch_utils.patching import MethodPatcher
 from ..torch_utils.tensors import size_of, storages, tensors_in
 from ..torch_utils.wrappers import is_a
 from .layout import Layout
-from .shards import Shards
+from .shards import Shards, full_shape
 from .theory import theory
 from .zero_partitions import BY_CLASS, Pairs, Partitions
 
@@ -21,6 +21,11 @@ _COLLECTIVES = (
     *("all_gather", "all_gather_into_tensor", "all_gather_coalesced", "all_to_all", "all_to_all_single"),
 )
 _FLUSHES = ("reduce_ipg_grads", "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads")
+
+
+def update_method(engine: Any) -> str | None:
+    """The name of the engine's method that updates the weights from reduced gradients, if this version has one."""
+    return "_take_model_step" if hasattr(engine, "_take_model_step") else None
 
 
 class ZeroLayout(Layout):
@@ -41,7 +46,9 @@ class ZeroLayout(Layout):
         self._scaler = getattr(engine, "torch_autocast_z0_gradscaler", None)
         self._scaler = self._scaler or getattr(self._zero, "torch_autocast_gradscaler", None)
         self.use_scaler(self._scaler)
-        if self._stage and not known:
+        if not update_method(engine) and not getattr(engine, "managed_gradient_accumulation", lambda: True)():
+            self.limit = "This version of DeepSpeed reduces the gradients where they cannot be read."
+        elif self._stage and not known:
             self.limit = f"DeepSpeed's {type(self._zero).__name__} is not known."
         elif engine.mpu is not None or engine.has_moe_layers or engine.pipeline_parallelism:
             self.limit = "Norms are not read under DeepSpeed's model or expert parallelism."
@@ -67,25 +74,29 @@ class ZeroLayout(Layout):
     def gradients(self, optimizer: int) -> Shards:
         return self._shards(self._partitions.gradients)
 
-    def _scales_loss(self) -> bool:
+    @property
+    def scales_loss(self) -> bool:
+        return self._engine_scales_loss() or super().scales_loss
+
+    def _engine_scales_loss(self) -> bool:
         return bool(self.engine.fp16_enabled()) and self.scaler is None
 
     def loss_scale(self) -> float | torch.Tensor | None:
-        return self._partitions.loss_scale() if self._scales_loss() else super().loss_scale()
+        return self._partitions.loss_scale() if self._engine_scales_loss() else super().loss_scale()
 
     def scale_divided_by(self) -> float | None:
         # DeepSpeed updates the scale first, so on the step where it doubles the optimizer gets half the gradient.
-        return self._partitions.loss_scale() if self._scales_loss() and not self._zero.overflow else None
+        return self._partitions.loss_scale() if self._engine_scales_loss() and not self._zero.overflow else None
 
     def overflows(self) -> Sequence[float | torch.Tensor]:
-        return [float(self._zero.overflow)] if self._scales_loss() else super().overflows()
+        return [float(self._zero.overflow)] if self._engine_scales_loss() else super().overflows()
 
     def total_norm(self) -> Any:
         """What the engine has computed for its clipping, if anything."""
         return None if self.limit or self.scaler else self.engine.get_global_grad_norm()
 
     def sizes(self) -> list[tuple[int, bool]]:
-        return [(getattr(each, "ds_numel", each.numel()), each.requires_grad) for each in self.engine.parameters()]
+        return [(full_shape(each).numel(), each.requires_grad) for each in self.engine.parameters()]
 
     def state_tensors(self) -> Iterator[tuple[str, list[torch.Tensor]]]:
         zero, partitions = self._zero, self._partitions

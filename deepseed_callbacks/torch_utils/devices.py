@@ -23,9 +23,9 @@ class Device:
     def __init__(self, where: torch.device, clock: Clock) -> None:
         self.where = where
         self.kind = where.type
-        self.mark: Callable[[], TimingEvent] = clock
+        self.record_event: Callable[[], TimingEvent] = clock
 
-    def reached(self, mark: TimingEvent) -> bool:
+    def has_passed(self, mark: TimingEvent) -> bool:
         """Whether the device has done all that was asked of it before ``mark``."""
         return True
 
@@ -33,11 +33,11 @@ class Device:
         """The time between two marks, both reached."""
         return float(end - start) * 1000
 
-    def fetch(self, packed: torch.Tensor) -> torch.Tensor:
+    def start_copy_to_host(self, packed: torch.Tensor) -> torch.Tensor:
         """Start a copy to the host. The result may be read once a later mark is reached."""
         return packed
 
-    def capturing(self) -> bool:
+    def is_capturing_graph(self) -> bool:
         """Whether a device graph is being recorded, which any call of ours could spoil."""
         return False
 
@@ -54,7 +54,7 @@ class UntimedDevice(Device):
 
     times_phases = False
 
-    def fetch(self, packed: torch.Tensor) -> torch.Tensor:
+    def start_copy_to_host(self, packed: torch.Tensor) -> torch.Tensor:
         return packed.cpu()
 
     def describe(self) -> dict[str, Any]:
@@ -76,25 +76,25 @@ class CudaDevice(Device):
         super().__init__(where, clock)
         self._cuda = cuda
         self._pinned = pinned
-        self.mark = self._record
+        self.record_event = self._record
 
     def _record(self) -> TimingEvent:
         event = self._cuda.Event(enable_timing=True)
         event.record(self._cuda.current_stream(self.where))
         return event
 
-    def reached(self, mark: TimingEvent) -> bool:
+    def has_passed(self, mark: TimingEvent) -> bool:
         return bool(mark.query())
 
     def elapsed_ms(self, start: TimingEvent, end: TimingEvent) -> float:
         return float(start.elapsed_time(end))
 
-    def fetch(self, packed: torch.Tensor) -> torch.Tensor:
+    def start_copy_to_host(self, packed: torch.Tensor) -> torch.Tensor:
         buffer: torch.Tensor = self._pinned(packed.numel(), packed.dtype)
         buffer.copy_(packed, non_blocking=True)
         return buffer
 
-    def capturing(self) -> bool:
+    def is_capturing_graph(self) -> bool:
         return bool(self._cuda.is_current_stream_capturing())
 
     def allocator(self) -> tuple[int, int, int] | None:

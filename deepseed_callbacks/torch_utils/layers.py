@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..core.rank_metrics import OUTSIDE
 from ..core.suggest import suggest
+from .compat import FLAT_PARAMETER
 from .wrappers import children, descendants, is_a, unwrap_model
 
 _STAGE_CONTENTS = ("layers", "blocks", "resnets")
@@ -148,7 +149,7 @@ def _find(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module | nn.Pa
         return
     prefix = f"{name}." if name else ""
     for parameter_name, parameter in unwrap_model(module).named_parameters(recurse=False):
-        if parameter_name != "_flat_param":
+        if parameter_name != FLAT_PARAMETER:
             yield prefix + parameter_name, parameter
     in_stack = _is_stack(module)
     for child_name, child in children(module):

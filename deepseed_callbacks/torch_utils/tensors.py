@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _len_torch_dispatch_stack
 from torch.linalg import vector_norm
-from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
+
+from . import compat
 
 # The CPU's norm adds in fp32 along a few lanes: 0.2% off on 33M elements. Norms of rows are exact to 1e-7.
 _CPU_ROW = 2048
 _CPU_SHORTEST_ROW = 64
 _CPU_LARGEST_PLAIN = 8192  # twice as many equal values come out 1e-5 off
 _CPU_LARGEST_ROUGH = 1 << 16  # so many come out 6e-5 off if they are equal, and 1e-6 if they are random
-_AS_IT_IS = nullcontext()
 _PLAIN = {Tensor, torch.nn.Parameter}
-_VERSION = attrgetter("_version")
 GRADIENT = attrgetter("grad")  # for `map`, which is quicker than a Python loop
 
 
@@ -66,28 +64,8 @@ def main_output(output: Any) -> torch.Tensor | None:
     if tensor is None:
         return None
     plain = tensor.layout == torch.strided and not tensor.is_nested and not hasattr(tensor, "to_local")
-    transformed = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    transformed = compat.is_functorch_wrapped(tensor)
     return tensor.detach() if plain and not transformed and tensor.numel() else None
-
-
-def version_of(tensor: torch.Tensor) -> int:
-    """A count that rises when the tensor is changed in place. One made in inference mode has none."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
-def stamp(tensors: Sequence[torch.Tensor]) -> list[Any]:
-    """Changes when one of the tensors is replaced, or changed in place."""
-    try:
-        return [*map(id, tensors), *map(_VERSION, tensors)]
-    except RuntimeError:
-        return [*map(id, tensors), *map(version_of, tensors)]
-
-
-def hidden_from_dispatch_modes() -> AbstractContextManager[Any]:
-    """Hide our operations from dispatch modes: selective checkpointing replays saved results by position."""
-    if _len_torch_dispatch_stack() and any(not mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack()):
-        return _disable_current_modes()
-    return _AS_IT_IS
 
 
 def flat(tensor: torch.Tensor) -> torch.Tensor:
@@ -128,7 +106,7 @@ def norms(tensors: Sequence[torch.Tensor], rough: bool = False) -> torch.Tensor:
         if tensors[0].is_cpu:
             most = _CPU_LARGEST_ROUGH if rough else _CPU_LARGEST_PLAIN
             tensors = [each if each.numel() <= most else _shrunk(each, dtype) for each in tensors]
-        return torch.stack(torch._foreach_norm(list(tensors), 2, dtype=dtype))
+        return torch.stack(list(compat.foreach_norm(list(tensors), 2, dtype=dtype)))
 
 
 def norm(tensor: torch.Tensor) -> torch.Tensor:
@@ -156,7 +134,7 @@ def _dense_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     if hasattr(tensor, "__tensor_flatten__"):  # a wrapper such as DTensor, or a quantized weight
         parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
     elif tensor.is_sparse:
-        parts = [tensor._indices(), tensor._values()]
+        parts = compat.sparse_parts(tensor)
     elif tensor.layout == torch.strided:
         yield tensor
         return

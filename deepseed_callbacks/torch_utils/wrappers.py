@@ -8,13 +8,13 @@ from functools import cache
 
 from torch import nn
 
+from . import compat
+
 _INNER = {
-    "OptimizedModule": "_orig_mod",
+    **compat.WRAPPED_CHILD,
     "DistributedDataParallel": "module",
     "DataParallel": "module",
     "DeepSpeedEngine": "module",
-    "FullyShardedDataParallel": "_fsdp_wrapped_module",
-    "ActivationWrapper": "_checkpoint_wrapped_module",
     "PeftModel": "base_model",
     "PeftMixedModel": "base_model",
     "BaseTuner": "model",
@@ -41,27 +41,13 @@ def chain(module: nn.Module) -> list[nn.Module]:
     """The module and each one it wraps in turn, down to the bare one."""
     kind: type = type(module)
     for attribute in _inner_attributes(kind):
-        if (inner := module._modules.get(attribute)) is not None:
+        if (inner := dict(module.named_children()).get(attribute)) is not None:
             return [module, *chain(inner)]
     return [module]
 
 
 def unwrap_model(module: nn.Module) -> nn.Module:
     return chain(module)[-1]
-
-
-def parameters_of(model: nn.Module) -> list[nn.Parameter]:
-    """What `model.parameters()` gives, in no set order, without building a name for each."""
-    found, modules, seen = {}, [model], {id(model), id(None)}
-    for module in modules:
-        for parameter in module._parameters.values():
-            if parameter is not None:
-                found[id(parameter)] = parameter
-        for child in module._modules.values():
-            if id(child) not in seen:
-                seen.add(id(child))
-                modules.append(child)  # type: ignore[arg-type]
-    return list(found.values())
 
 
 def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
@@ -80,13 +66,14 @@ def hugging_face_model(model: nn.Module) -> nn.Module:
     module = unwrap_model(model)
     if hasattr(module, "config"):
         return module
-    weighty = [child for _, child in children(model) if any(part._parameters for part in child.modules())]
-    return hugging_face_model(weighty[0]) if len(weighty) == 1 and not module._parameters else module
+    with_weights = [child for _, child in children(model) if any(True for _ in child.parameters())]
+    is_shell = len(with_weights) == 1 and not any(True for _ in module.parameters(recurse=False))
+    return hugging_face_model(with_weights[0]) if is_shell else module
 
 
 def compiles_itself(module: nn.Module) -> bool:
     """Whether ``module.compile()`` was called, which puts even its own hooks inside the compiled region."""
-    return getattr(module, "_compiled_call_impl", None) is not None
+    return getattr(module, compat.COMPILED_CALL, None) is not None
 
 
 def descendants(module: nn.Module, name: str = "", compiled: bool = False) -> Iterator[tuple[str, nn.Module, bool]]:
@@ -100,9 +87,12 @@ def descendants(module: nn.Module, name: str = "", compiled: bool = False) -> It
 
 def outermost(model: nn.Module) -> nn.Module:
     """The wrapper that the program has put around ``model``, or the model. This scans every live object."""
-    wrappers = [
-        found
-        for found in gc.get_objects()
-        if issubclass(type(found), nn.Module) and "_modules" in vars(found) and any(m is model for m in chain(found))
-    ]
+    wrappers = [found for found in gc.get_objects() if issubclass(type(found), nn.Module) and _wraps(found, model)]
     return max(wrappers, key=lambda wrapper: len(chain(wrapper)), default=model)
+
+
+def _wraps(wrapper: nn.Module, model: nn.Module) -> bool:
+    try:
+        return any(link is model for link in chain(wrapper))
+    except AttributeError:  # its constructor has not finished
+        return False

@@ -6,6 +6,7 @@ from deepseed_callbacks.alerts.engine import AlertEngine
 from deepseed_callbacks.core.heartbeat import Heartbeat
 from deepseed_callbacks.core.progress import Progress
 from deepseed_callbacks.core.schema import Record
+from deepseed_callbacks.core.signals import Signals
 from tests.support import FakeClock
 
 BLOCKS = [f"layers.{index}" for index in range(5)]
@@ -44,13 +45,14 @@ class Bench:
 
     def feed(self, scalars=(), count=1, signals=(), **tables):
         """End ``count`` steps. ``scalars`` may be a function of the step."""
+        by_rank_signals = {rank: Signals(**fields) for rank, fields in dict(signals).items()}
         for _ in range(count):
             self.step += 1
             values = dict(scalars(self.step) if callable(scalars) else scalars)
             self.wait(values.get("time/step_ms", 0.0) / 1000)
-            self.heartbeat.at, self.heartbeat.done = self.clock(), self.step
+            self.heartbeat.at, self.heartbeat.last_step = self.clock(), self.step
             self.progress.advance(self.step, 100, self.clock())
-            self.alerts += self.alert_engine.examine(Record(self.step, self.clock(), values, **tables), dict(signals))
+            self.alerts += self.alert_engine.examine(Record(self.step, self.clock(), values, **tables), by_rank_signals)
         return self
 
     def found(self):

@@ -8,6 +8,7 @@ import pytest
 
 from deepseed_callbacks.alerts import engine, loss
 from deepseed_callbacks.core.schema import Record
+from deepseed_callbacks.core.signals import GradientSurge, NonFiniteOrigin, ParametersWithoutGradient
 from tests.alerts.bench import BLOCKS, LAYERS, Bench
 from tests.support import ROOT, run_python
 
@@ -53,11 +54,11 @@ def test_a_nan_is_raised_once_per_episode():
 
 
 def test_the_rank_where_a_nan_was_born_is_named_and_not_those_that_it_reached():
-    averaged = {"non_finite": {"phase": "backward", "layer": "head", "own": False}}
-    born = {"non_finite": {"phase": "forward", "layer": "layers.4"}}
+    averaged = {"non_finite": NonFiniteOrigin("backward", "head", on_this_rank=False)}
+    born = {"non_finite": NonFiniteOrigin("forward", "layers.4")}
     alert = Bench(ranks=3).feed({}, 36).feed(NAN, signals={0: averaged, 1: born, 2: averaged}).only("non_finite")
     assert alert.message == "step 37: first non-finite value in the output of layers.4 (forward, rank 1)"
-    own = {"non_finite": {"phase": "backward", "layer": "layers.1", "own": True}}
+    own = {"non_finite": NonFiniteOrigin("backward", "layers.1", on_this_rank=True)}
     assert Bench(ranks=2).feed(signals={0: averaged, 1: own}).found() == [("non_finite", 1, "layers.1", 1)]
     assert Bench(ranks=2).feed(signals={0: averaged, 1: averaged}).found() == [("non_finite", 1, "head", None)]
     assert Bench(ranks=2).feed(NAN, signals={0: born, 1: born}).found() == [("non_finite", 1, "layers.4", None)]
@@ -125,7 +126,7 @@ def test_an_explosion_is_named_for_the_last_layer_that_has_it():
 
 
 def test_an_explosion_between_deep_steps_is_seen_in_the_sample():
-    surge = {0: {"gradient_surge": dict.fromkeys(LAYERS, 1.0) | {"embed": 800.0, "layers.0": 900.0}}}
+    surge = {0: {"gradient_surge": GradientSurge(dict.fromkeys(LAYERS, 1.0) | {"embed": 800.0, "layers.0": 900.0})}}
     assert Bench().feed({}, 20).feed(signals=surge).found() == [("gradient_explosion", 21, "layers.0", None)]
 
 
@@ -140,19 +141,23 @@ def test_gradients_that_fade_toward_the_input_but_not_at_a_zero_initialised_star
     assert Bench().feed({}, 30, layers=faded).found() == [("vanishing_gradient", 10, "layers.1", None)]
 
 
-def starved(*layers):
-    facts = {"count": 1, "since": 1, "zero": False}
-    return {"no_gradient": {layer: facts | {"names": [f"{layer}.weight"]} for layer in layers}}
+def without_gradient(*layers):
+    report = {layer: ParametersWithoutGradient([f"{layer}.weight"], 1, 1, zero=False) for layer in layers}
+    return {"missing_gradients": report}
 
 
 def test_a_cut_is_one_alert_at_its_last_layer_and_comes_again_only_after_a_cure():
-    cut = {0: starved("embed", *BLOCKS[:3])}
-    bench = Bench().feed({}, 3, signals=cut).feed(signals={0: starved()}).feed(signals=cut)
+    cut = {0: without_gradient("embed", *BLOCKS[:3])}
+    bench = Bench().feed({}, 3, signals=cut).feed(signals={0: without_gradient()}).feed(signals=cut)
     assert bench.found() == [("no_gradient", 1, "layers.2", None), ("no_gradient", 5, "layers.2", None)]
 
 
 def test_a_shard_without_gradient_proves_nothing_until_every_rank_agrees():
-    bench = Bench(ranks=2).feed(signals={0: starved("embed", "layers.3")}).feed(signals={1: starved("layers.3")})
+    bench = (
+        Bench(ranks=2)
+        .feed(signals={0: without_gradient("embed", "layers.3")})
+        .feed(signals={1: without_gradient("layers.3")})
+    )
     assert bench.found() == [("no_gradient", 2, "layers.3", None)]
 
 

@@ -5,6 +5,7 @@ import math
 import pytest
 
 from deepseed_callbacks.core.schema import Record
+from deepseed_callbacks.core.signals import StepError
 from tests.alerts.bench import GB, Bench
 
 MB = 10**6
@@ -66,7 +67,7 @@ def test_pressure_is_against_the_devices_capacity():
 
 
 def error(kind, message):
-    return {"error": {"type": kind, "message": message}}
+    return {"error": StepError(kind, message)}
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import pytest
 
+from deepseed_callbacks.core.signals import CpuWait
 from tests.alerts.bench import BLOCKS, Bench, by_rank, times
 
 
@@ -56,16 +57,16 @@ def test_longer_sequences_are_no_slowdown():
 
 def test_a_busy_machine_is_noted_without_a_warning():
     bench = Bench().feed(times(), 102)
-    alert = bench.feed(times(3, 90, 180, 24, 3), 200, signals={0: {"waited": [0.198, 0.3]}}).only("slowdown")
+    alert = bench.feed(times(3, 90, 180, 24, 3), 200, signals={0: {"cpu_wait": CpuWait(0.198, 0.3)}}).only("slowdown")
     assert alert.severity == "info" and "66% of the time" in alert.message
 
 
 def test_a_slowdown_beyond_what_a_busy_machine_explains_is_a_warning():
-    bench = Bench().feed(times(), 102).feed(times(forward=530), 30, signals={0: {"waited": [0.18, 0.6]}})
+    bench = Bench().feed(times(), 102).feed(times(forward=530), 30, signals={0: {"cpu_wait": CpuWait(0.18, 0.6)}})
     assert bench.only("slowdown").severity == "warning"
 
 
-SIBLINGS = {0: {"siblings": [[1, 2, 3, 4, 5]]}}
+SIBLINGS = {0: {"layer_groups": [[1, 2, 3, 4, 5]]}}
 
 
 def layer_times(slow=()):
@@ -112,7 +113,7 @@ def test_ranks_that_take_turns_to_be_slow_are_no_stragglers():
 
 def test_a_rank_that_only_waits_for_a_core_is_no_straggler():
     waiting, slow = STRAGGLERS["DDP, slow forward"]
-    assert Bench(2).feed(waiting, 200, {1: {"waited": [0.1, 0.2]}}, ranks=by_rank(waiting, slow)).alerts == []
+    assert Bench(2).feed(waiting, 200, {1: {"cpu_wait": CpuWait(0.1, 0.2)}}, ranks=by_rank(waiting, slow)).alerts == []
 
 
 def test_one_ranks_slow_loader_is_named_with_its_rank():

@@ -2,16 +2,18 @@ import pytest
 import torch
 
 from deepseed_callbacks.engine.overhead import OverheadController
+from deepseed_callbacks.instrument.step import Cadence
 from tests.support import mlp, watched
 
 
 def _simulate(step_s, deep_cost_s, plain_cost_s, steps):
-    governor, deep_steps = OverheadController("auto", 0.01), []
+    controller, deep_steps = OverheadController("auto", 0.01), []
     for index in range(steps):
-        deep = governor.is_deep(index)
+        cadence = controller.cadence_of(index)
+        deep = cadence is Cadence.DEEP
         deep_steps += [index + 1] * deep
-        governor.observe(deep, deep_cost_s if deep else plain_cost_s, step_s, 0.0)
-    return governor, deep_steps
+        controller.observe(cadence, deep_cost_s if deep else plain_cost_s, step_s, 0.0)
+    return controller, deep_steps
 
 
 def test_a_fixed_interval_starts_with_the_first_step_of_this_start():
@@ -24,11 +26,11 @@ def test_long_steps_are_all_deep():
 
 
 def test_short_steps_get_early_charts_and_then_hold_the_budget():
-    governor, deep_steps = _simulate(0.05, 0.02, 0.0002, 5000)
+    controller, deep_steps = _simulate(0.05, 0.02, 0.0002, 5000)
     assert deep_steps[:6] == [1, 2, 3, 5, 9, 17]
     assert deep_steps[-1] - deep_steps[-2] == 128
-    assert governor.overhead == pytest.approx((len(deep_steps) * 0.0198 + 5000 * 0.0002) / 250)
-    assert governor.overhead < 0.01
+    assert controller.overhead == pytest.approx((len(deep_steps) * 0.0198 + 5000 * 0.0002) / 250)
+    assert controller.overhead < 0.01
 
 
 def test_deep_steps_go_on_when_ordinary_steps_use_the_whole_budget():
@@ -36,11 +38,12 @@ def test_deep_steps_go_on_when_ordinary_steps_use_the_whole_budget():
 
 
 def _deep_steps(step_s, steps):
-    governor, deep_steps = OverheadController("auto", 0.01), []
+    controller, deep_steps = OverheadController("auto", 0.01), []
     for index in range(steps):
-        deep = governor.is_deep(index)
+        cadence = controller.cadence_of(index)
+        deep = cadence is Cadence.DEEP
         deep_steps += [index + 1] * deep
-        governor.observe(deep, 0.02 if deep else 0.0002, step_s(index + 1), 0.0)
+        controller.observe(cadence, 0.02 if deep else 0.0002, step_s(index + 1), 0.0)
     return deep_steps
 
 

@@ -147,7 +147,7 @@ class StoreGatherer(Gatherer):
         if note["trained"] and note["step"] > self._merged:
             self._notes[note["step"]].append(note)
         elif note["signals"]:  # an error, or news of a step that has gone out
-            metrics = RankMetrics(note["step"], time.time(), trained=False, signals=note["signals"])
+            metrics = RankMetrics(note["step"], time.time(), trained=False, signals=wire.signals_in(note))
             self._urgent.append(Merged.alone(metrics, note["rank"]))
 
     def _note_logged(self, rank: int, step: int, scalars: Mapping[str, float]) -> None:
@@ -171,7 +171,7 @@ class StoreGatherer(Gatherer):
         for note in self._notes.pop(step, ()):
             own.estimated += note["estimated"]
             if note["signals"]:
-                merged.signals[note["rank"]] = note["signals"]
+                merged.signals[note["rank"]] = wire.signals_in(note)
         if own.partial:
             self._explain_late(scalars)
         if had_squares - set(own.squares):

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from ...torch_utils.compat import MissingTorchFeature, default_store
+
 _STORE_TIMEOUT = timedelta(seconds=3)
 _runs = itertools.count()  # every rank starts the same runs in the same order
 
@@ -30,10 +32,16 @@ class Job:
         if not in_a_job():
             return cls()
         prefix = f"deepseed/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_runs)}"
-        return cls(dist.get_rank(), dist.get_world_size(), dist.distributed_c10d._get_default_store(), prefix)
+        try:
+            store = default_store()
+        except MissingTorchFeature as error:
+            store = error  # raised by `connect`, so that only the exchange between ranks is lost
+        return cls(dist.get_rank(), dist.get_world_size(), store, prefix)
 
     def connect(self) -> Any:
         """A connection of our own, for a background thread: waiting on the shared one would stall training's use."""
+        if isinstance(self.store, MissingTorchFeature):
+            raise self.store
         clone = self.store.clone()
         clone.set_timeout(_STORE_TIMEOUT)
         return dist.PrefixStore(self.prefix, clone)

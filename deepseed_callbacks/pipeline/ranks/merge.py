@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from ...core.rank_metrics import RankMetrics
+from ...core.signals import Signals
 from . import wire
 from .wire import Rows, Wire
 
@@ -18,7 +18,7 @@ _RANKS_AT_FULL_RATE = 64  # a larger job records its per-rank values on fewer st
 class Merged:
     metrics: RankMetrics
     ranks: dict[str, dict[int, float]] = field(default_factory=dict)
-    signals: dict[int, dict[str, Any]] = field(default_factory=dict)
+    signals: dict[int, Signals] = field(default_factory=dict)
 
     @classmethod
     def alone(cls, metrics: RankMetrics, rank: int = 0) -> Merged:

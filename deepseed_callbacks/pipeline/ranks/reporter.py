@@ -39,7 +39,7 @@ class Reporter(MetricsWorker):
         self._recent: deque[RankMetrics] = deque(maxlen=_LAST_WORDS)
         self._alerts = Tail(wire.ALERTS)
 
-    def _settled(self) -> bool:
+    def _is_caught_up(self) -> bool:
         return False  # the verdict comes from rank 0, and only the responder knows when it has
 
     def handle(self, items: list[RankMetrics]) -> None:
@@ -71,7 +71,7 @@ class Reporter(MetricsWorker):
         while self._unsent and self._unsent[0].step <= merged + _MOST_AHEAD:
             metrics = self._unsent.popleft()
             # What is logged after a step, or comes too late for it, travels with a step that is still open.
-            follows = not metrics.trained and "error" not in metrics.signals
+            follows = not metrics.trained and metrics.signals.error is None
             notes, squares, scalars = parts[self._wire.block(max(metrics.step + follows, merged + 1))]
             if note := self._wire.note(self._rank, metrics):
                 notes.append(wire.json_line(note))

@@ -13,11 +13,13 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from ...core.rank_metrics import OUTSIDE, RankMetrics
 from ...core.schema import CATALOGUE, keys_of
+from ...core.signals import Signals
 
 Rows = NDArray[np.float64]
 
@@ -70,11 +72,16 @@ class Wire:
     def note(rank: int, metrics: RankMetrics) -> dict[str, Any] | None:
         parts = {
             "scalars": {key: value for key, value in metrics.scalars.items() if is_users(key)},
-            "signals": metrics.signals,
+            "signals": msgspec.to_builtins(metrics.signals) if metrics.signals else None,
             "estimated": metrics.estimated,
         }
         head = {"rank": rank, "step": metrics.step, "trained": metrics.trained}
         return head | parts if any(parts.values()) else None
+
+
+def signals_in(note: dict[str, Any]) -> Signals:
+    """The signals of a note that has some."""
+    return msgspec.convert(note["signals"], Signals)
 
 
 def json_line(value: Any) -> bytes:

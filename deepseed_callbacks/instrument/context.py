@@ -1,0 +1,53 @@
+"""What a probe may know about the run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from ..core.guard import Guard
+from ..core.metadata import RunMetadata
+from ..core.options import Options
+from ..sharding.layout import Layout
+from ..torch_utils.devices import Device, Machine
+from ..torch_utils.layers import LayerMap
+from .batch import Batch
+
+
+@dataclass(slots=True)
+class TrainingState:
+    """What changes while the job trains. Only the `StepMonitor` writes it."""
+
+    device: Device  # where the model computes
+    autocast: torch.dtype | None = None  # the autocast dtype that was last seen
+    batch: Batch | None = None  # the inputs of the training forward that is running, if one is
+
+
+class Budget(Protocol):
+    """The overhead controller, as probes see it."""
+
+    @property
+    def typical_step_s(self) -> float:
+        """The median time of the recent steps, or 0 before any has finished."""
+
+    def can_afford(self, cost_s: float) -> bool:
+        """Whether this much more work on every step would be a small part of the overhead budget."""
+
+
+@dataclass(frozen=True)
+class RunContext:
+    """The job that is being monitored."""
+
+    layers: LayerMap
+    layout: Layout
+    options: Options
+    metadata: RunMetadata
+    guard: Guard
+    machine: Machine
+    state: TrainingState
+    budget: Budget
+    # ``callback(probe, method)`` makes a probe's method safe to hand to torch: guarded, and counted in our cost.
+    callback: Callable[[Any, Callable[..., object]], Callable[..., None]]

@@ -1,0 +1,201 @@
+"""Every private torch name that DeepSeed uses, each with a fallback. (FSDP's and DDP's state is read in `sharding/`.)
+
+Torch may rename any of these in any release, so importing this module never fails for a missing name. Where a slower
+or public alternative exists, it is used. Otherwise the function raises `MissingTorchFeature` when it is called, which
+turns off the probe that called it and becomes the reason in ``run.meta["unavailable"]``.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Node = Any  # a `torch.autograd.graph.Node`
+
+
+class MissingTorchFeature(RuntimeError):
+    """The installed torch lacks a private name that a measurement needs."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"torch {torch.__version__} has no {name}. A newer DeepSeed may support this torch")
+
+
+def _find(name: str, fallback: Any = None) -> Any:
+    """The object with this dotted name. If there is none: ``fallback``, or else a function that raises."""
+    try:
+        return resolve_name(name)
+    except (ImportError, AttributeError):
+        pass
+
+    def missing(*args: Any, **kwargs: Any) -> Any:
+        raise MissingTorchFeature(name)
+
+    return missing if fallback is None else fallback
+
+
+def _attribute(owner: object, name: str) -> Any:
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        raise MissingTorchFeature(f"{type(owner).__name__}.{name}") from None
+
+
+# torch.compile
+
+# Truthy while `torch.compile` intercepts each function that is called. The fallback is always safe, only slower.
+compiler_is_active: Callable[[], object] = _find("torch._C._dynamo.eval_frame.get_eval_frame_callback", lambda: True)
+# Tells the compiler to run a code object as it is when C++ calls it. Without it, compiled steps lack gradient norms.
+never_compile: Callable[[Any], None] = _find("torch._dynamo.eval_frame.skip_code", lambda code: None)
+COMPILED_CALL = "_compiled_call_impl"  # the method that `module.compile()` sets
+
+
+def anything_is_compiled() -> bool:
+    """Whether `torch.compile` has been used in this process. True if that cannot be told."""
+    return bool(_find("torch._dynamo.eval_frame.cached_backends", fallback=True))
+
+
+# Modules
+
+# For each of torch's wrapper classes, the name of the child that it wraps. If one is renamed, that wrapper is not seen
+# through, and its name appears in the layers' names.
+WRAPPED_CHILD = {
+    "OptimizedModule": "_orig_mod",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+}
+FLAT_PARAMETER = "_flat_param"  # the parameter into which FSDP1 flattens a module's parameters
+
+
+def forward_hook_tables(module: nn.Module) -> list[Any]:
+    """The dicts that hold the module's forward pre-hooks and its forward hooks, or none if they cannot be found."""
+    tables = [vars(module).get("_forward_pre_hooks"), vars(module).get("_forward_hooks")]
+    return [] if None in tables else tables
+
+
+# Autograd
+
+_next_sequence_number = _find("torch.autograd._get_sequence_nr", fallback=False)
+queue_backward_callback = _find("torch.autograd.Variable._execution_engine.queue_callback")
+
+
+def next_node_number() -> int:
+    """The sequence number that autograd will give its next node. If that is unknown, 0, and `node_number` raises."""
+    return int(_next_sequence_number()) if _next_sequence_number else 0
+
+
+def node_number(node: Node) -> int:
+    """A node's sequence number. Autograd numbers nodes in the order in which it creates them."""
+    if not _next_sequence_number:
+        raise MissingTorchFeature("torch.autograd._get_sequence_nr")
+    return int(_attribute(node, "_sequence_nr")())
+
+
+_SAVED_PREFIX = "_raw_saved_"
+# Whether a saved tensor can be read without unpacking it, which would replay an activation checkpoint.
+SAVED_TENSORS_ARE_READABLE = bool(
+    _find("torch._C._autograd.SavedTensor.data", fallback=False)
+    and _find(f"torch._C._functions.MulBackward0.{_SAVED_PREFIX}self", fallback=False)
+)
+
+
+@cache
+def _saved_attributes(node_type: type) -> list[str]:
+    return [name for name in dir(node_type) if name.startswith(_SAVED_PREFIX)]
+
+
+def saved_tensors(node: Node) -> list[Any]:
+    """What a node has saved for backward, still packed: objects with ``data`` and ``unpack_hook``, or None."""
+    found: list[Any] = []
+    node_type: type = type(node)
+    for attribute in _saved_attributes(node_type):
+        try:
+            saved = getattr(node, attribute)
+        except RuntimeError:  # freed by a backward inside the forward
+            continue
+        found += saved if isinstance(saved, tuple) else (saved,)
+    return found
+
+
+def checkpoint_inputs(unpack_hook: Any) -> Iterator[Any]:
+    """The packed inputs of a non-reentrant checkpoint, which keeps them in a frame that its unpack hook closes over."""
+    for cell in getattr(unpack_hook, "__closure__", None) or ():
+        frame = cell.cell_contents
+        if type(frame).__name__.endswith("CheckpointFrame"):
+            if hasattr(frame, "saved_args"):
+                yield from (arg for arg in frame.saved_args if type(arg).__name__ == "SavedTensor")
+            elif (node := _attribute(frame, "input_saver").grad_fn) is not None:
+                yield from saved_tensors(node)
+
+
+# Tensors
+
+is_functorch_wrapped: Callable[[Tensor], bool] = _find("torch._C._functorch.is_functorch_wrapped_tensor")
+
+
+def _norm_each(tensors: Sequence[Tensor], order: int, dtype: torch.dtype) -> list[Tensor]:
+    return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
+
+
+# ``foreach_norm(tensors, order, dtype=...)`` gives each tensor's norm, in one kernel where torch has one.
+foreach_norm: Callable[..., Sequence[Tensor]] = _find("torch._foreach_norm", _norm_each)
+
+
+def view_base(value: object) -> Tensor | None:
+    """The tensor of which ``value`` is a view, or None."""
+    return getattr(value, "_base", None)
+
+
+def version(tensor: Tensor) -> int | None:
+    """A count that rises when the tensor is changed in place. None where there is none, as in inference mode."""
+    return None if tensor.is_inference() else getattr(tensor, "_version", None)
+
+
+def sparse_parts(tensor: Tensor) -> list[Tensor]:
+    """The indices and values of a sparse COO tensor. The public methods need a coalesced copy."""
+    return [_attribute(tensor, "_indices")(), _attribute(tensor, "_values")()]
+
+
+# Modes
+
+_dispatch_modes = _find("torch.utils._python_dispatch._get_current_dispatch_mode_stack")
+_dispatch_mode_count = _find("torch._C._len_torch_dispatch_stack", lambda: len(_dispatch_modes()))
+_disable_dispatch_modes = _find("torch.utils._python_dispatch._disable_current_modes")
+_NO_CHANGE = nullcontext()
+innermost_function_mode: Callable[[], object] = _find("torch.overrides._get_current_function_mode")
+
+
+def hidden_from_dispatch_modes() -> AbstractContextManager[Any]:
+    """Hide our operations from the user's dispatch modes.
+
+    Selective checkpointing replays saved results by their position among the operations, so ours must not count.
+    """
+    if _dispatch_mode_count() and any(not mode.is_infra_mode() for mode in _dispatch_modes()):
+        hidden: AbstractContextManager[Any] = _disable_dispatch_modes()
+        return hidden
+    return _NO_CHANGE
+
+
+# GradScaler, whose public methods wait for the device
+
+
+def scaler_scale(scaler: Any) -> Tensor | None:
+    """The current scale, which is None before the first backward."""
+    scale: Tensor | None = _attribute(scaler, "_scale")
+    return scale
+
+
+def scaler_states(scaler: Any) -> dict[int, dict[str, Any]]:
+    """By each optimizer's id: its "stage" in this step, and the overflow flags in "found_inf_per_device"."""
+    states: dict[int, dict[str, Any]] = _attribute(scaler, "_per_optimizer_states")
+    return states
+
+
+# torch.distributed
+
+default_store: Callable[[], Any] = _find("torch.distributed.distributed_c10d._get_default_store")
