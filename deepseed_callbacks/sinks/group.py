@@ -9,9 +9,9 @@ from ..core.guard import Guard
 from ..core.metadata import RunMetadata
 from ..core.schema import Record
 from ..core.sink import Sink
-from .choose import is_built_in, make_sinks
-from .relay import Relay
-from .tracker import Tracker
+from .factory import is_built_in, make_sinks
+from .trackers.base import Tracker
+from .trackers.worker import Relay
 from .worker import SinkWorker
 
 

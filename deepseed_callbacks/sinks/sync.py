@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from ..core.guard import Guard
-from .choose import make_tracker
-from .courier import Courier
+from .factory import make_tracker
 from .replay import read_segments
-from .tensorboard import TensorBoardSink, our_event_files, read_points
+from .tensorboard.sink import TensorBoardSink, our_event_files, read_points
+from .trackers.uploader import Courier
 
 
 class SyncError(Exception):

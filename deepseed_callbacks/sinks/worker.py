@@ -10,7 +10,7 @@ from ..core.metadata import RunMetadata
 from ..core.schema import Record
 from ..core.sink import Sink
 from ..core.worker import Worker
-from .choose import is_built_in
+from .factory import is_built_in
 
 _CAPACITY = 250_000  # numbers
 _PERIOD_S = 3.0

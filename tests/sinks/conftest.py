@@ -20,7 +20,7 @@ def wandb_home(tmp_path, monkeypatch):
 def no_charts(monkeypatch):
     """For tests of other things, since drawing takes seconds."""
     for tracker in ("mlflow.MLflowSink", "wandb.WandbSink"):
-        monkeypatch.setattr(f"deepseed_callbacks.sinks.{tracker}.draw", lambda *_: iter(()))
+        monkeypatch.setattr(f"deepseed_callbacks.sinks.trackers.{tracker}.draw", lambda *_: iter(()))
 
 
 @pytest.fixture
@@ -28,5 +28,5 @@ def eager(monkeypatch):
     """Sends and retries without their usual pauses."""
     monkeypatch.setattr("deepseed_callbacks.pipeline.metrics_worker._PERIOD_S", 0.05)
     monkeypatch.setattr("deepseed_callbacks.sinks.worker._PERIOD_S", 0.05)
-    monkeypatch.setattr("deepseed_callbacks.sinks.relay._SEND_EVERY_S", 0)
-    monkeypatch.setattr("deepseed_callbacks.sinks.rates._FIRST_RETRY_S", 0.05)
+    monkeypatch.setattr("deepseed_callbacks.sinks.trackers.worker._SEND_EVERY_S", 0)
+    monkeypatch.setattr("deepseed_callbacks.sinks.trackers.rate_limit._FIRST_RETRY_S", 0.05)

@@ -9,7 +9,7 @@ import torch
 from tqdm import tqdm
 
 from deepseed_callbacks import Alert, Record, watch
-from deepseed_callbacks.sinks.console import ConsoleSink
+from deepseed_callbacks.sinks.console.sink import ConsoleSink
 from tests.alerts.bench import times
 from tests.support import mlp, train_step
 

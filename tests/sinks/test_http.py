@@ -14,8 +14,8 @@ from deepseed_callbacks.runs import logformat
 from deepseed_callbacks.server.access import Access
 from deepseed_callbacks.server.app import Server
 from deepseed_callbacks.server.listener import listening
-from deepseed_callbacks.sinks import http
-from deepseed_callbacks.sinks.http import HttpSink, PushError, check_url
+from deepseed_callbacks.sinks.http import sink as http
+from deepseed_callbacks.sinks.http.sink import HttpSink, PushError, check_url
 from tests.support import mlp, run_python, train_step
 from tests.views.logs import append, write_run
 
@@ -156,7 +156,7 @@ def test_it_needs_only_the_standard_library():
     result = run_python("""
         import sys
         before = set(sys.modules)
-        import deepseed_callbacks.sinks.http
+        import deepseed_callbacks.sinks.http.sink
         print({name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
     """)
     assert result.stdout.strip() == "{'deepseed_callbacks'}"

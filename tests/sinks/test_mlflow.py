@@ -19,9 +19,9 @@ from mlflow.environment_variables import MLFLOW_HTTP_REQUEST_MAX_RETRIES, MLFLOW
 
 from deepseed_callbacks import DeepSeedCallback, add_attention_gates, load_run
 from deepseed_callbacks.cli import main
-from deepseed_callbacks.sinks.mlflow import valid_name
-from deepseed_callbacks.sinks.mlflow_http import impatiently
-from deepseed_callbacks.sinks.rates import Backoff
+from deepseed_callbacks.sinks.trackers.mlflow.retries import impatiently
+from deepseed_callbacks.sinks.trackers.mlflow.sink import valid_name
+from deepseed_callbacks.sinks.trackers.rate_limit import Backoff
 from tests.browser import chromium
 from tests.sinks import jobs
 from tests.sinks.jobs import STEPS, expected, ours, plain_loop, start
@@ -219,8 +219,8 @@ def test_awkward_tensors_arrive_with_their_alert_and_charts(server, warned):
 
 
 def test_charts_are_refreshed_during_training_and_spaced_by_their_cost(server, monkeypatch, eager):
-    monkeypatch.setattr("deepseed_callbacks.sinks.relay._FIRST_CHARTS_S", 0)
-    monkeypatch.setattr("deepseed_callbacks.sinks.mlflow._HEATMAPS", ("gradient_norm",))
+    monkeypatch.setattr("deepseed_callbacks.sinks.trackers.worker._FIRST_CHARTS_S", 0)
+    monkeypatch.setattr("deepseed_callbacks.sinks.trackers.mlflow.sink._HEATMAPS", ("gradient_norm",))
     monitor, step = start(sinks=["mlflow"])
     pictures = lambda: [name for run in server.runs() for name in server.files(run) if name.endswith(".png")]  # noqa: E731
     step()
@@ -237,9 +237,11 @@ def test_charts_are_refreshed_during_training_and_spaced_by_their_cost(server, m
 def test_outages_at_the_start_and_mid_run_hold_no_step_and_lose_nothing(
     outage, server, proxy, monkeypatch, warned, eager, no_charts
 ):
-    monkeypatch.setattr("deepseed_callbacks.sinks.feed._RECENT", 1)  # so the catch-up has only the run log
+    monkeypatch.setattr(
+        "deepseed_callbacks.sinks.trackers.record_source._RECENT", 1
+    )  # so the catch-up has only the run log
     attempts, durations = [], []
-    monkeypatch.setattr("deepseed_callbacks.sinks.rates.Backoff.fail", _noting(attempts))
+    monkeypatch.setattr("deepseed_callbacks.sinks.trackers.rate_limit.Backoff.fail", _noting(attempts))
     monitor, step = start(sinks=["mlflow"], strict=False)
     arrived = lambda: [len(server.curves(run).get("deepseed_train/loss", ())) for run in server.runs()]  # noqa: E731
     for done in (5, 10):

@@ -12,8 +12,8 @@ from torch.utils.tensorboard import SummaryWriter
 from deepseed_callbacks import Record
 from deepseed_callbacks.cli import main
 from deepseed_callbacks.core.schema import keys_of
-from deepseed_callbacks.sinks.tensorboard import TensorBoardSink
-from deepseed_callbacks.sinks.thinning import Thinner
+from deepseed_callbacks.sinks.downsampler import Thinner
+from deepseed_callbacks.sinks.tensorboard.sink import TensorBoardSink
 from tests.support import mlp, watched
 
 ONES = torch.ones(2, 8)

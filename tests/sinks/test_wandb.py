@@ -15,9 +15,9 @@ import wandb
 
 from deepseed_callbacks import DeepSeedCallback, load_run
 from deepseed_callbacks.cli import main
-from deepseed_callbacks.sinks.sampler import Row
-from deepseed_callbacks.sinks.wandb_login import find_key
-from deepseed_callbacks.sinks.wandb_rows import SharedRows
+from deepseed_callbacks.sinks.trackers.rows import Row
+from deepseed_callbacks.sinks.trackers.wandb.login import find_key
+from deepseed_callbacks.sinks.trackers.wandb.shared_rows import SharedRows
 from tests.sinks import jobs
 from tests.sinks.jobs import STEPS, expected, ours, plain_loop, start
 from tests.sinks.servers import OUTAGES, WandbStandIn
@@ -270,7 +270,7 @@ def test_a_kaggle_secret_logs_online_through_outages_and_shows_nowhere(service, 
 
 @pytest.mark.parametrize("outage", [*OUTAGES, "401", "a malformed key"])
 def test_without_a_server_it_logs_offline_and_says_so_once(outage, service, monkeypatch, capfd, warned, no_charts):
-    monkeypatch.setattr("deepseed_callbacks.sinks.wandb_login._TIMEOUT_S", 0.3 if outage == "silent" else 30)
+    monkeypatch.setattr("deepseed_callbacks.sinks.trackers.wandb.login._TIMEOUT_S", 0.3 if outage == "silent" else 30)
     key = "not a key!" if outage == "a malformed key" else KEY
     provide(monkeypatch, kaggle=lambda name: key)
     service.fail(outage if key == KEY else None)
@@ -291,7 +291,7 @@ def test_sync_needs_the_server_and_sends_it_all_that_was_logged_offline(service,
 
 
 def test_a_server_that_stays_silent_does_not_hold_the_close(service, monkeypatch, warned, no_charts, eager):
-    monkeypatch.setattr("deepseed_callbacks.sinks.wandb_opener._FINISH_WAIT_S", 1)
+    monkeypatch.setattr("deepseed_callbacks.sinks.trackers.wandb.run_opener._FINISH_WAIT_S", 1)
     monkeypatch.setenv("WANDB_API_KEY", KEY)
     monitor, step = start(sinks=["wandb"])
     step()

@@ -80,7 +80,7 @@ def test_ending_it_from_another_thread_leaves_the_device_alone_and_says_what_is_
 
 
 def test_steps_that_a_stuck_disk_holds_back_are_counted_and_can_be_sent_later(run, warned, monkeypatch):
-    monkeypatch.setattr("deepseed_callbacks.sinks.relay._LAST_RECORDS_S", 0.2)
+    monkeypatch.setattr("deepseed_callbacks.sinks.trackers.worker._LAST_RECORDS_S", 0.2)
     monitor, step = start(sinks=["wandb"])
     step()
     monitor._loop.flush()

@@ -16,10 +16,10 @@ import google_crc32c
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 
-from ..core.schema import Record, tracker_name
-from ..core.sink import Sink
-from .appendfile import DISK_TOPIC, AppendFile
-from .thinning import Point, Thinner
+from ...core.schema import Record, tracker_name
+from ...core.sink import Sink
+from ..appendfile import DISK_TOPIC, AppendFile
+from ..downsampler import Point, Thinner
 
 _SUFFIX = ".deepseed"
 _LARGEST_FLOAT = 3.4028234e38

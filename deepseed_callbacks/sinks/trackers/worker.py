@@ -10,13 +10,13 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..core.guard import Guard
-from ..core.metadata import RunMetadata
-from ..core.schema import Record
-from .courier import Courier
-from .feed import Feed
-from .tracker import Tracker
-from .worker import SinkWorker
+from ...core.guard import Guard
+from ...core.metadata import RunMetadata
+from ...core.schema import Record
+from ..worker import SinkWorker
+from .base import Tracker
+from .record_source import Feed
+from .uploader import Courier
 
 _SEND_EVERY_S = 3.0
 _FIRST_CHARTS_S = 60.0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 
-from ..core.schema import Alert, Record
+from ...core.schema import Alert, Record
 
 PHASES = ("data", "forward", "backward", "optimizer", "other")
 

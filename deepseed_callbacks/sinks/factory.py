@@ -10,7 +10,7 @@ from ..core.sink import Sink
 from ..core.sink_choices import is_installed, is_url
 
 if TYPE_CHECKING:
-    from .tracker import Tracker
+    from .trackers.base import Tracker
 
 _TRACKERS = {"mlflow": "MLflowSink", "wandb": "WandbSink"}  # module → class
 _BUILT_IN = {"tensorboard": "TensorBoardSink", "console": "ConsoleSink", **_TRACKERS}
@@ -18,7 +18,7 @@ _AUTOMATIC = ("tensorboard", "console")
 
 
 def make_tracker(name: str, hosts: Sequence[Any] = (), named: bool = True) -> Tracker:
-    tracker: Tracker = getattr(import_module(f".{name}", __package__), _TRACKERS[name])(hosts, named)
+    tracker: Tracker = getattr(import_module(f".trackers.{name}", __package__), _TRACKERS[name])(hosts, named)
     return tracker
 
 

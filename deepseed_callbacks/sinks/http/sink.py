@@ -19,10 +19,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlencode, urlsplit
 
-from ..core.schema import Record
-from ..core.sink import Sink
-from ..core.sink_choices import check_url, url_token
-from ..runs.logformat import segments
+from ...core.schema import Record
+from ...core.sink import Sink
+from ...core.sink_choices import check_url, url_token
+from ...runs.logformat import segments
 
 _log = logging.getLogger("deepseed_callbacks")
 

@@ -12,7 +12,7 @@ from http.client import HTTPException
 from importlib import import_module
 from urllib.parse import urlsplit
 
-from ..core.guard import Guard
+from ....core.guard import Guard
 
 SECRET = "WANDB_API_KEY"
 HOW_TO_ATTACH = (

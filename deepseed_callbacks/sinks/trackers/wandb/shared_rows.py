@@ -16,8 +16,8 @@ from itertools import groupby
 from statistics import median_low
 from typing import Any
 
-from ..core.schema import CATALOGUE, tracker_name
-from .sampler import Row
+from ....core.schema import CATALOGUE, tracker_name
+from ..rows import Row
 
 AXIS = "deepseed/step"
 

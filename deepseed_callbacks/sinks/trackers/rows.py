@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..core.schema import CATALOGUE, Alert, Record, tracker_name
-from .rates import Allowance, Limits
-from .thinning import Point, Thinner
+from ...core.schema import CATALOGUE, Alert, Record, tracker_name
+from ..downsampler import Point, Thinner
+from .rate_limit import Allowance, Limits
 
 ALL_LAYERS_MAX = "all_layers_max"
 

@@ -6,8 +6,8 @@ import threading
 from collections import deque
 from itertools import islice
 
-from ..core.schema import Record
-from .replay import Cursor, Segment
+from ...core.schema import Record
+from ..replay import Cursor, Segment
 
 _RECENT = 100_000  # numbers
 _FROM_DISK = 64  # records in one read

@@ -11,16 +11,16 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..core.guard import Guard
-from ..runs.history import History
-from ..runs.reader import RunReader
-from .appendfile import DISK_TOPIC
-from .feed import Feed
-from .ledger import Ledger
-from .rates import Allowance, Backoff
-from .replay import Segment, read_segments
-from .sampler import Row, Sampler
-from .tracker import Tracker
+from ...core.guard import Guard
+from ...runs.history import History
+from ...runs.reader import RunReader
+from ..appendfile import DISK_TOPIC
+from ..replay import Segment, read_segments
+from .base import Tracker
+from .rate_limit import Allowance, Backoff
+from .record_source import Feed
+from .rows import Row, Sampler
+from .sync_state import Ledger
 
 _BATCH_VALUES = 1000
 _BATCH_ROWS = 50

@@ -6,12 +6,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ..alerts.words import amount, duration, ms, size
-from ..core.schema import Record
-from ..core.sink import Sink
-from .console_output import describe, say
-from .console_tally import Tally
-from .console_verdict import verdict
+from ...alerts.words import amount, duration, ms, size
+from ...core.schema import Record
+from ...core.sink import Sink
+from .output import describe, say
+from .stats import Tally
+from .verdict import verdict
 
 _FIRST_GAP_S, _LONGEST_GAP_S = 10.0, 60.0  # between lines
 _EPOCHS_IN_FULL = 20  # after these, short epochs are summarised together

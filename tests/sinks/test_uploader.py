@@ -11,12 +11,12 @@ import pytest
 from deepseed_callbacks import Record, load_run
 from deepseed_callbacks.core.guard import Guard
 from deepseed_callbacks.core.schema import keys_of
-from deepseed_callbacks.sinks.courier import Courier
-from deepseed_callbacks.sinks.mlflow import MLflowSink
-from deepseed_callbacks.sinks.rates import Backoff
-from deepseed_callbacks.sinks.sampler import Sampler
-from deepseed_callbacks.sinks.tracker import Tracker
-from deepseed_callbacks.sinks.wandb import _PACE, WandbSink
+from deepseed_callbacks.sinks.trackers.base import Tracker
+from deepseed_callbacks.sinks.trackers.mlflow.sink import MLflowSink
+from deepseed_callbacks.sinks.trackers.rate_limit import Backoff
+from deepseed_callbacks.sinks.trackers.rows import Sampler
+from deepseed_callbacks.sinks.trackers.uploader import Courier
+from deepseed_callbacks.sinks.trackers.wandb.sink import _PACE, WandbSink
 from tests.sinks.jobs import expected, plain_loop, write_log
 from tests.support import ROOT, FakeClock
 
@@ -96,7 +96,7 @@ def test_200_layers_at_any_step_rate_stay_within_the_limits_and_keep_spikes_and_
 def test_a_backlog_goes_no_faster_than_wandb_allows(tmp_path, monkeypatch):
     clock = FakeClock()
     monkeypatch.setattr(
-        "deepseed_callbacks.sinks.courier.time", type("time", (), {"monotonic": clock, "sleep": clock.sleep})
+        "deepseed_callbacks.sinks.trackers.uploader.time", type("time", (), {"monotonic": clock, "sleep": clock.sleep})
     )
     tracker = Memory(clock=clock)
     tracker.pace = _PACE

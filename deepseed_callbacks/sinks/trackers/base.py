@@ -7,13 +7,13 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
-from ..core.guard import Guard
-from ..core.schema import Record
-from ..core.sink import Sink
-from ..runs.history import History
-from .ledger import Ledger
-from .rates import Limits
-from .sampler import Row
+from ...core.guard import Guard
+from ...core.schema import Record
+from ...core.sink import Sink
+from ...runs.history import History
+from .rate_limit import Limits
+from .rows import Row
+from .sync_state import Ledger
 
 _FACTS = ("framework", "model", "hardware", "versions", "options")
 

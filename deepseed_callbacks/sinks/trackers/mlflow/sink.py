@@ -14,12 +14,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from ..core.schema import Alert
-from ..runs.history import History
-from .mlflow_http import impatiently, without_credentials
-from .rates import Limits, Rate
-from .sampler import Row
-from .tracker import Tracker, flat_facts
+from ....core.schema import Alert
+from ....runs.history import History
+from ..base import Tracker, flat_facts
+from ..rate_limit import Limits, Rate
+from ..rows import Row
+from .retries import impatiently, without_credentials
 
 CHARTS_FILE = "deepseed/charts.html"
 ALERTS_FILE = "deepseed/alerts.json"
@@ -140,7 +140,7 @@ class MLflowSink(Tracker):
     def draw(self, name: str, history: History) -> Iterator[None]:
         from PIL import Image
 
-        from ..views import export
+        from ....views import export
 
         page = export.html_report({name: history})
         with impatiently():

@@ -8,11 +8,11 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any
 
-from ..alerts.engine import RULES
-from ..alerts.words import amount, duration, ms, plural, size
-from ..core.schema import Alert
-from .console_output import describe
-from .console_tally import PHASES, Tally
+from ...alerts.engine import RULES
+from ...alerts.words import amount, duration, ms, plural, size
+from ...core.schema import Alert
+from .output import describe
+from .stats import PHASES, Tally
 
 _SEVERITIES = ("error", "warning", "info")
 _KINDS = [rule.kind for rule in RULES]

@@ -8,7 +8,7 @@ import textwrap
 from contextlib import nullcontext
 from typing import TextIO
 
-from ..core.schema import Alert
+from ...core.schema import Alert
 
 _COLOURS = {"warning": "\x1b[33m", "error": "\x1b[31m"}
 

@@ -10,14 +10,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..core import shutdown
-from ..core.schema import Alert
-from ..runs.history import History
-from .rates import Limits, Rate
-from .sampler import Row
-from .tracker import Tracker, flat_facts
-from .wandb_opener import OFFLINE, Opener
-from .wandb_rows import AXIS, SharedRows
+from ....core import shutdown
+from ....core.schema import Alert
+from ....runs.history import History
+from ..base import Tracker, flat_facts
+from ..rate_limit import Limits, Rate
+from ..rows import Row
+from .run_opener import OFFLINE, Opener
+from .shared_rows import AXIS, SharedRows
 
 _LEVELS = {"info": "INFO", "warning": "WARN", "error": "ERROR"}
 _FRAMEWORK_LOGGERS = ("WandbCallback", "WandbLogger")
@@ -171,7 +171,7 @@ class WandbSink(Tracker):
         import wandb
         from plotly.graph_objects import Figure
 
-        from ..views import export
+        from ....views import export
 
         figures = export.figures(history)
         yield

@@ -6,8 +6,8 @@ import os
 import shlex
 from typing import Any
 
-from ..core.guard import Guard
-from .wandb_login import HOW_TO_ATTACH, answers, find_key
+from ....core.guard import Guard
+from .login import HOW_TO_ATTACH, answers, find_key
 
 OFFLINE = "offline"
 
