@@ -1,4 +1,4 @@
-"""`deepseed sync`."""
+"""`deepseed sync`: sends a stored run to MLflow, W&B or TensorBoard."""
 
 from __future__ import annotations
 

@@ -25,7 +25,7 @@ def is_installed(library: str) -> bool:
 
 
 def check_sink(choice: Any) -> str | Sink:
-    """A built-in sink's name in its usual spelling, a URL, or the user's own sink."""
+    """Validate one entry, and return a built-in sink's name in lower case, a URL, or the user's own sink."""
     if isinstance(choice, str):
         name = choice.strip().lower()
         if is_url(name):
@@ -42,7 +42,7 @@ def check_sink(choice: Any) -> str | Sink:
 
 
 def check_url(url: str) -> str:
-    """The URL if it can be pushed to. No message repeats it, since it holds the token."""
+    """Return ``url`` if a run can be pushed to it, or raise. No error quotes the URL, because it holds the token."""
     try:
         parts = urlsplit(url)
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -56,4 +56,5 @@ def check_url(url: str) -> str:
 
 
 def url_token(url: str) -> str:
+    """The value of the URL's ``token`` parameter, or an empty string."""
     return parse_qs(urlsplit(url).query).get("token", [""])[0]

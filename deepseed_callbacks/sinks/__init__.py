@@ -1,1 +1,1 @@
-"""Where records go."""
+"""Where records go: the run log, the console, TensorBoard, experiment trackers and `deepseed serve`."""

@@ -1,36 +1,40 @@
-"""A file that is only appended to, and that outlasts a full disk."""
+"""An append-only file that survives a full disk."""
 
 from __future__ import annotations
 
 import io
 from collections.abc import Callable
 
-DISK_TOPIC = "writing to the run directory"  # shared by all that write there, so that one cause gives one warning
+# The `Guard` topic of all code that writes to the run directory, so that a full disk gives a single warning.
+DISK_TOPIC = "writing to the run directory"
 
-_MOST_HELD_BYTES = 16 << 20
+_MAX_BUFFER_BYTES = 16 << 20  # bounds the memory used while the disk is full
 
 
 class AppendFile:
-    """Holds what it could not write, up to a bound, and goes on from that very byte when it can."""
+    """Buffers the bytes that could not be written, up to a limit, and resumes at the exact byte where writing failed.
+
+    ``create`` opens the file. It is called at the first flush that has data, and again if it raised.
+    """
 
     def __init__(self, create: Callable[[], io.FileIO]) -> None:
         self._create = create
         self._file: io.FileIO | None = None
-        self._held = bytearray()
+        self._buffer = bytearray()
 
     def append(self, data: bytes) -> bool:
-        """Queue ``data`` whole, or refuse it whole."""
-        if len(self._held) > _MOST_HELD_BYTES:
+        """Buffer all of ``data`` and return True, or none of it if the buffer is full."""
+        if len(self._buffer) > _MAX_BUFFER_BYTES:
             return False
-        self._held += data
+        self._buffer += data
         return True
 
     def flush(self) -> None:
-        if self._held and self._file is None:
+        if self._buffer and self._file is None:
             self._file = self._create()
         # Unbuffered, so that a forked worker has no copy of these bytes to write again.
-        while self._held and self._file is not None:
-            del self._held[: self._file.write(self._held) or 0]
+        while self._buffer and self._file is not None:
+            del self._buffer[: self._file.write(self._buffer) or 0]
 
     def close(self) -> None:
         try:

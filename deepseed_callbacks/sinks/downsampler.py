@@ -1,4 +1,7 @@
-"""Fewer points for a tracker as a run gets long, without losing its spikes."""
+"""Downsamples metrics as they arrive, more strongly the longer a run gets, without losing spikes or NaNs.
+
+`runs.downsample` does a different job: it reduces a finished array to a fixed number of points for a chart.
+"""
 
 from __future__ import annotations
 
@@ -9,96 +12,98 @@ from typing import Generic, TypeVar
 Key = TypeVar("Key")
 Point = tuple[int, float, float]  # step, time, value
 
-_SPIKE_DEVIATIONS = 8.0
+_SPIKE_DEVIATIONS = 8.0  # a spike is this many mean absolute deviations from the moving average
+_SMOOTHING = 0.1  # the weight of a new value in both moving averages, which so span about ten points
 
 
-class _Line:
-    """One metric's state: the points of its open window that may yet be sent."""
+class _Series:
+    """One metric's running statistics, and the candidate points of its window (the points since the last one sent)."""
 
     __slots__ = ("broken", "count", "deviation", "last", "level", "sent_at", "spike", "spike_size", "stride")
 
     def __init__(self, value: float) -> None:
         self.count, self.stride = 0, 1
-        self.level = value if math.isfinite(value) else 0.0
-        self.deviation = 0.0
+        self.level = value if math.isfinite(value) else 0.0  # moving average of the values
+        self.deviation = 0.0  # moving average of their distance from `level`
         self.sent_at = -math.inf
         self.last: Point | None = None
-        self.broken: Point | None = None
+        self.non_finite: Point | None = None
         self.spike: Point | None = None
         self.spike_size = 0.0
 
 
-class Thinner(Generic[Key]):
-    """Passes each metric's first ``2 * per_doubling`` points, then ``per_doubling`` each time their number doubles.
+class Downsampler(Generic[Key]):
+    """Keeps each metric's first ``2 * per_doubling`` points, then ``per_doubling`` each time the count doubles.
 
-    From each stretch that it skips, it also passes the first non-finite value and the largest outlier.
-    A point passes at least every ``longest_gap_s``, so that a slow run stays live.
+    From each window of skipped points, the first non-finite value and the largest outlier are kept too. A point is kept
+    at least every ``max_gap_s``, so that the curves of a slow run keep updating.
     """
 
-    def __init__(self, per_doubling: int, longest_gap_s: float) -> None:
+    def __init__(self, per_doubling: int, max_gap_s: float) -> None:
         self._per_doubling = per_doubling
-        self._longest_gap_s = longest_gap_s
-        self._lines: dict[Key, _Line] = {}
-        self._held: dict[Key, _Line] = {}
+        self._max_gap_s = max_gap_s
+        self._series: dict[Key, _Series] = {}
+        self._pending: dict[Key, _Series] = {}
 
     def __len__(self) -> int:
-        return len(self._lines)
+        return len(self._series)
 
     def __contains__(self, key: Key) -> bool:
-        return key in self._lines
+        return key in self._series
 
     def offer(self, step: int, time: float, values: Mapping[Key, float]) -> list[tuple[Key, Point]]:
-        """Take one step's values, and give the points to send now. Each metric's are in step order."""
+        """Add one step's values, and return the points to send now. Each metric's points are in step order."""
         points: list[tuple[Key, Point]] = []
-        for key, line in self._due(step, time, values):
-            if line.spike is None and line.broken is None and line.last is not None:
-                points.append((key, line.last))
-                line.last = None
+        for key, series in self._update(step, time, values):
+            if series.spike is None and series.non_finite is None and series.last is not None:
+                points.append((key, series.last))
+                series.last = None
             else:
-                points += ((key, point) for point in self._take(line))
+                points += ((key, point) for point in self._close_window(series))
         return points
 
-    def hold(self, step: int, time: float, values: Mapping[Key, float]) -> None:
-        """Like `offer`, but the windows stay open until `release`."""
-        self._held.update(self._due(step, time, values))
+    def add(self, step: int, time: float, values: Mapping[Key, float]) -> None:
+        """Like `offer`, for a caller that may not be able to send yet. Windows keep growing until `take_due`."""
+        self._pending.update(self._update(step, time, values))
 
-    def _due(self, step: int, time: float, values: Mapping[Key, float]) -> list[tuple[Key, _Line]]:
-        due, lines, overdue = [], self._lines, time - self._longest_gap_s
+    def _update(self, step: int, time: float, values: Mapping[Key, float]) -> list[tuple[Key, _Series]]:
+        """Update each metric's statistics and candidate points, and return the metrics that are due to be sent."""
+        due, all_series, overdue = [], self._series, time - self._max_gap_s
         for key, value in values.items():
-            line = lines.get(key) or lines.setdefault(key, _Line(value))
-            line.count += 1
-            line.last = (step, time, value)
-            change = value - line.level
+            series = all_series.get(key) or all_series.setdefault(key, _Series(value))
+            series.count += 1
+            series.last = (step, time, value)
+            change = value - series.level
             if (distance := abs(change)) < math.inf:
-                if distance > _SPIKE_DEVIATIONS * line.deviation and distance > line.spike_size:
-                    line.spike, line.spike_size = line.last, distance
-                line.level += 0.1 * change
-                line.deviation += 0.1 * (distance - line.deviation)
-            elif line.broken is None:
-                line.broken = line.last
-            if line.count == 2 * line.stride * self._per_doubling:
-                line.stride *= 2
-            if not line.count % line.stride or line.sent_at <= overdue:
-                line.sent_at = time
-                due.append((key, line))
+                if distance > _SPIKE_DEVIATIONS * series.deviation and distance > series.spike_size:
+                    series.spike, series.spike_size = series.last, distance
+                series.level += _SMOOTHING * change
+                series.deviation += _SMOOTHING * (distance - series.deviation)
+            elif series.non_finite is None:
+                series.non_finite = series.last
+            if series.count == 2 * series.stride * self._per_doubling:
+                series.stride *= 2
+            if not series.count % series.stride or series.sent_at <= overdue:
+                series.sent_at = time
+                due.append((key, series))
         return due
 
-    def release(self) -> Iterator[tuple[Key, Point]]:
-        """Close the windows that were held open."""
-        held, self._held = self._held, {}
-        return ((key, point) for key, line in held.items() for point in self._take(line))
+    def take_due(self) -> Iterator[tuple[Key, Point]]:
+        """Close the windows that became due in `add`, and yield their points."""
+        pending, self._pending = self._pending, {}
+        return ((key, point) for key, series in pending.items() for point in self._close_window(series))
 
-    def rest(self) -> Iterator[tuple[Key, Point]]:
-        """What the open windows hold, so that every curve ends at its true last point."""
-        for key, line in self._lines.items():
-            for point in self._take(line):
+    def take_remaining(self) -> Iterator[tuple[Key, Point]]:
+        """Close every window and yield its points, so that each curve ends at its true last point."""
+        for key, series in self._series.items():
+            for point in self._close_window(series):
                 yield key, point
 
     @staticmethod
-    def _take(line: _Line) -> list[Point]:
-        last = line.last
+    def _close_window(series: _Series) -> list[Point]:
+        last = series.last
         if last is None:
             return []
-        earlier = [point for point in (line.spike, line.broken) if point is not None and point is not last]
-        line.last, line.broken, line.spike, line.spike_size = None, None, None, 0.0
+        earlier = [point for point in (series.spike, series.non_finite) if point is not None and point is not last]
+        series.last, series.non_finite, series.spike, series.spike_size = None, None, None, 0.0
         return [*sorted(earlier), last]

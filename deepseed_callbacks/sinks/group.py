@@ -11,7 +11,7 @@ from ..core.schema import Record
 from ..core.sink import Sink
 from .factory import is_built_in, make_sinks
 from .trackers.base import Tracker
-from .trackers.worker import Relay
+from .trackers.worker import TrackerWorker
 from .worker import SinkWorker
 
 
@@ -21,7 +21,7 @@ class SinkGroup:
     def __init__(self, sinks: Sequence[Sink] = ()) -> None:
         self._sinks = sinks
         self._workers: list[SinkWorker] = []
-        self._relays: list[Relay] = []
+        self._tracker_workers: list[TrackerWorker] = []
 
     @classmethod
     def create(cls, choices: str | Sequence[str | Sink], framework_loggers: Sequence[Any]) -> SinkGroup:
@@ -42,10 +42,10 @@ class SinkGroup:
         self._guard, self._metadata = guard, metadata
         context = (meta, guard, metadata)
         self._workers = [
-            Relay(sink, *context, catch_up) if isinstance(sink, Tracker) else SinkWorker(sink, *context)
+            TrackerWorker(sink, *context, catch_up) if isinstance(sink, Tracker) else SinkWorker(sink, *context)
             for sink in self._sinks
         ]
-        self._relays = [worker for worker in self._workers if isinstance(worker, Relay)]
+        self._tracker_workers = [worker for worker in self._workers if isinstance(worker, TrackerWorker)]
 
     @property
     def prints_alerts(self) -> bool:
@@ -59,8 +59,8 @@ class SinkGroup:
 
     def at_step_end(self, step: int) -> None:
         """Called on the training thread after every step."""
-        for relay in self._relays:
-            relay.at_step_end(step)
+        for worker in self._tracker_workers:
+            worker.at_step_end(step)
 
     # The remaining methods are called on the pipeline's thread.
 

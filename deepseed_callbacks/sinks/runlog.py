@@ -17,6 +17,8 @@ _encoder = msgspec.json.Encoder()
 
 
 class RunLog:
+    """A new segment file in the run directory: a header with the run's metadata, then one line for each record."""
+
     def __init__(self, directory: Path, meta: Mapping[str, Any]) -> None:
         self._directory = directory
         self._layer_names = list(meta["layers"])
@@ -24,6 +26,7 @@ class RunLog:
         self._file.append(logformat.encode_header(meta["first_step"], meta))
 
     def _create(self) -> io.FileIO:
+        """Create the segment with the next free number. Another process may be taking the same number."""
         self._directory.mkdir(parents=True, exist_ok=True)
         number = max(logformat.segments(self._directory), default=0)
         while True:
@@ -34,10 +37,11 @@ class RunLog:
                 continue
 
     def write(self, record: Record) -> bool:
-        """Whether there was room for it."""
+        """Buffer a record until the next `flush`. Returns False if the buffer is full and the record was dropped."""
         return self._file.append(logformat.encode_record(record, self._layer_names, _encoder.encode))
 
     def amend(self, meta: Mapping[str, Any]) -> None:
+        """Append metadata that has changed since the header was written."""
         self._file.append(logformat.encode_line({"meta": meta}))
 
     def flush(self) -> None:

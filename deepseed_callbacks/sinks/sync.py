@@ -1,4 +1,4 @@
-"""Sends a stored run to a tracker. Sending it again adds nothing."""
+"""Implements `deepseed sync`: sends a stored run to a tracker. Sending the same run again adds nothing."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ..core.guard import Guard
 from .factory import make_tracker
 from .replay import read_segments
 from .tensorboard.sink import TensorBoardSink, our_event_files, read_points
-from .trackers.uploader import Courier
+from .trackers.uploader import TrackerUploader
 
 
 class SyncError(Exception):
@@ -21,22 +21,27 @@ class SyncError(Exception):
 
 
 def sync(directory: Path, meta: Mapping[str, Any], target: str) -> str:
-    """Send what ``target`` lacks, and say what was done."""
+    """Send ``target`` the part of the run that it lacks, and return a message for the user."""
     if target == "tensorboard":
         return _rewrite_events(directory)
     tracker = make_tracker(target)
-    guard = Guard(strict=True)  # so it holds faults instead of warning: the courier's last one is reported below
+    guard = Guard(strict=True)  # a strict guard logs no warnings; the uploader's last error is reported below
     # A log that says "running" was left by a job that was killed.
     failed = meta.get("state") != "finished"
-    courier = Courier(tracker, {**meta, "log_dir": str(directory), "state": "stored"}, guard)
-    if not courier.complete(math.inf, failed):
-        raise SyncError(f"{tracker.title} did not get the whole run ({courier.fault}). Run this again to go on.")
-    where = f"{tracker.title} run {tracker.ledger.run_id} ({tracker.ledger.place})"
-    return f"Sent {courier.values_sent} values to {where}." if courier.values_sent else f"{where} has it all already."
+    uploader = TrackerUploader(tracker, {**meta, "log_dir": str(directory), "state": "stored"}, guard)
+    if not uploader.finish(math.inf, failed):
+        raise SyncError(
+            f"{tracker.display_name} did not get the whole run ({uploader.fault}). Run this again to go on."
+        )
+    where = f"{tracker.display_name} run {tracker.sync_state.run_id} ({tracker.sync_state.place})"
+    return f"Sent {uploader.values_sent} values to {where}." if uploader.values_sent else f"{where} has it all already."
 
 
 def _rewrite_events(directory: Path) -> str:
-    """An event file cannot take earlier steps, so ours are replaced whole. The user's are left alone."""
+    """Replace DeepSeed's event files if they lack any point. Other event files are left alone.
+
+    The files are replaced whole, because earlier steps cannot be appended to an event file.
+    """
     old = our_event_files(directory)
     with tempfile.TemporaryDirectory() as scratch:
         for segment in read_segments(directory):
@@ -48,12 +53,12 @@ def _rewrite_events(directory: Path) -> str:
                     sink.flush()
             sink.close()
         new = our_event_files(Path(scratch))
-        lacking = read_points(new) - read_points(old)
-        if not lacking:
+        missing = read_points(new) - read_points(old)
+        if not missing:
             return f"The event files in {directory} have it all already."
         folder = TensorBoardSink.folder_in(directory)
         for path in new:
             shutil.copyfile(path, folder / path.name)
     for path in old:
         path.unlink()
-    return f"Added {len(lacking)} values to the event files in {folder}."
+    return f"Added {len(missing)} values to the event files in {folder}."

@@ -18,15 +18,15 @@ def wandb_home(tmp_path, monkeypatch):
 
 @pytest.fixture
 def no_charts(monkeypatch):
-    """For tests of other things, since drawing takes seconds."""
+    """Skips the charts, which take seconds to draw."""
     for tracker in ("mlflow.MLflowSink", "wandb.WandbSink"):
-        monkeypatch.setattr(f"deepseed_callbacks.sinks.trackers.{tracker}.draw", lambda *_: iter(()))
+        monkeypatch.setattr(f"deepseed_callbacks.sinks.trackers.{tracker}.upload_charts", lambda *_: iter(()))
 
 
 @pytest.fixture
-def eager(monkeypatch):
+def no_pauses(monkeypatch):
     """Sends and retries without their usual pauses."""
     monkeypatch.setattr("deepseed_callbacks.pipeline.metrics_worker._PERIOD_S", 0.05)
     monkeypatch.setattr("deepseed_callbacks.sinks.worker._PERIOD_S", 0.05)
-    monkeypatch.setattr("deepseed_callbacks.sinks.trackers.worker._SEND_EVERY_S", 0)
+    monkeypatch.setattr("deepseed_callbacks.sinks.trackers.worker._UPLOAD_INTERVAL_S", 0)
     monkeypatch.setattr("deepseed_callbacks.sinks.trackers.rate_limit._FIRST_RETRY_S", 0.05)

@@ -1,4 +1,4 @@
-"""Small training jobs whose hosts log to a tracker, and what a tracker should hold of them."""
+"""Small training jobs whose frameworks log to a tracker, and what a tracker should hold of them."""
 
 import math
 

@@ -1,3 +1,5 @@
+"""What the console sink prints."""
+
 import io
 import math
 import re
@@ -85,18 +87,18 @@ def test_the_verdict_puts_errors_and_causes_first(capsys):
     ]
 
 
-def sampled(light):
-    """Of every 32 steps one is ordinary, and one is deep and takes four times as long."""
+def sampled(sparse):
+    """Of every 32 steps, one has phase times, one is deep and takes four times as long, and the rest are ``sparse``."""
     for number in range(1, 1040):
         if number % 32 == 1:
             yield Record(number, number / 10, times(other=301) | {"train/loss": 2.0}, {"grad_norm": {"head": 1.0}})
         else:
-            yield step(number) if number % 32 == 15 else Record(number, number / 10, light | {"train/loss": 2.0})
+            yield step(number) if number % 32 == 15 else Record(number, number / 10, sparse | {"train/loss": 2.0})
 
 
-@pytest.mark.parametrize("light", [{"time/step_ms": 100.0, "time/data_ms": 1.0}, {}], ids=["timed", "untimed"])
-def test_deep_steps_count_for_no_more_among_light_steps_than_among_ordinary_ones(capsys, light):
-    show(sampled(light), close=True)
+@pytest.mark.parametrize("sparse", [{"time/step_ms": 100.0, "time/data_ms": 1.0}, {}], ids=["timed", "untimed"])
+def test_deep_steps_are_not_overweighted_where_phase_times_are_sampled(capsys, sparse):
+    show(sampled(sparse), close=True)
     lines = capsys.readouterr().err
     assert "110 ms a step: backward 55%, forward 27%, other 10%, optimizer 7%, data 1%\n" in lines
     assert all(105 <= int(ms) <= 115 for ms in re.findall(r"(\d+) ms/step", lines)[2:]) and lines.count("ms/step") > 4
@@ -127,7 +129,7 @@ def test_a_notebook_gets_standard_output(monkeypatch, capsys):
     assert out.startswith("DeepSeed step 1/") and not err
 
 
-def test_alone_it_reports_a_real_run_once_and_is_silent_after_the_end(capsys, caplog):
+def test_the_console_alone_reports_a_real_run_once_and_is_silent_after_the_end(capsys, caplog):
     model = mlp()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with watch(model, optimizer, sinks=["console"], strict=True) as monitor:

@@ -72,7 +72,7 @@ def test_a_training_job_arrives_whole_with_its_late_metrics_and_without_its_toke
 
 
 @pytest.mark.parametrize("server_lost_its_files", [False, True])
-def test_it_catches_up_after_an_outage_with_one_warning(warned, monkeypatch, server_lost_its_files):
+def test_the_sink_catches_up_after_an_outage_with_one_warning(warned, monkeypatch, server_lost_its_files):
     monkeypatch.setattr(http, "_BATCH_BYTES", 500)
     run = write_run(Path("run"), steps(1, 5))
     with server() as port:

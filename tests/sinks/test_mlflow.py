@@ -19,7 +19,7 @@ from mlflow.environment_variables import MLFLOW_HTTP_REQUEST_MAX_RETRIES, MLFLOW
 
 from deepseed_callbacks import DeepSeedCallback, add_attention_gates, load_run
 from deepseed_callbacks.cli import main
-from deepseed_callbacks.sinks.trackers.mlflow.retries import impatiently
+from deepseed_callbacks.sinks.trackers.mlflow.retries import without_retries
 from deepseed_callbacks.sinks.trackers.mlflow.sink import valid_name
 from deepseed_callbacks.sinks.trackers.rate_limit import Backoff
 from tests.browser import chromium
@@ -218,7 +218,7 @@ def test_awkward_tensors_arrive_with_their_alert_and_charts(server, warned):
     assert about_mlflow(warned) == []
 
 
-def test_charts_are_refreshed_during_training_and_spaced_by_their_cost(server, monkeypatch, eager):
+def test_charts_are_refreshed_during_training_and_spaced_by_their_cost(server, monkeypatch, no_pauses):
     monkeypatch.setattr("deepseed_callbacks.sinks.trackers.worker._FIRST_CHARTS_S", 0)
     monkeypatch.setattr("deepseed_callbacks.sinks.trackers.mlflow.sink._HEATMAPS", ("gradient_norm",))
     monitor, step = start(sinks=["mlflow"])
@@ -235,10 +235,10 @@ def test_charts_are_refreshed_during_training_and_spaced_by_their_cost(server, m
 
 @pytest.mark.parametrize("outage", OUTAGES)
 def test_outages_at_the_start_and_mid_run_hold_no_step_and_lose_nothing(
-    outage, server, proxy, monkeypatch, warned, eager, no_charts
+    outage, server, proxy, monkeypatch, warned, no_pauses, no_charts
 ):
     monkeypatch.setattr(
-        "deepseed_callbacks.sinks.trackers.record_source._RECENT", 1
+        "deepseed_callbacks.sinks.trackers.record_source._MAX_BUFFERED", 1
     )  # so the catch-up has only the run log
     attempts, durations = [], []
     monkeypatch.setattr("deepseed_callbacks.sinks.trackers.rate_limit.Backoff.fail", _noting(attempts))
@@ -300,7 +300,7 @@ def test_a_silent_server_does_not_hold_the_exit_and_sync_then_completes_the_user
     assert ours(server.curves(run)) == expected("run") and run.info.status == "FINISHED"
 
 
-def test_a_relaunch_sends_what_the_first_job_could_not(server, proxy, monkeypatch, warned, eager, no_charts):
+def test_a_relaunch_sends_what_the_first_job_could_not(server, proxy, monkeypatch, warned, no_pauses, no_charts):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", proxy.url.replace("//", "//me:hunter2@"))
     proxy.fail("refuse")
     plain_loop(5, sinks=["mlflow"], log_dir="run", strict=False)
@@ -331,7 +331,7 @@ def test_sync_sends_a_log_with_its_nan_and_alerts_and_a_second_adds_nothing(serv
     assert len(json.loads(files["deepseed/alerts.json"].read_text())["data"]) == 1
 
 
-def test_sync_to_a_dead_server_says_so(proxy, tmp_path, capsys, eager):
+def test_sync_to_a_dead_server_says_so(proxy, tmp_path, capsys, no_pauses):
     jobs.troubled_log(tmp_path / "run")
     proxy.fail("500")
     assert main(["sync", "run", "--to", "mlflow"]) == 2
@@ -341,7 +341,7 @@ def test_sync_to_a_dead_server_says_so(proxy, tmp_path, capsys, eager):
 def test_the_users_own_requests_keep_their_retries():
     read = lambda: (MLFLOW_HTTP_REQUEST_MAX_RETRIES.get(), MLFLOW_HTTP_REQUEST_TIMEOUT.get())  # noqa: E731
     usual, environment, meanwhile = read(), dict(os.environ), []
-    with impatiently():
+    with without_retries():
         user = threading.Thread(target=lambda: meanwhile.append(read()))
         user.start()
         user.join()

@@ -1,3 +1,5 @@
+"""The event files that DeepSeed writes, read back with TensorBoard's own loader."""
+
 import math
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from torch.utils.tensorboard import SummaryWriter
 from deepseed_callbacks import Record
 from deepseed_callbacks.cli import main
 from deepseed_callbacks.core.schema import keys_of
-from deepseed_callbacks.sinks.downsampler import Thinner
+from deepseed_callbacks.sinks.downsampler import Downsampler
 from deepseed_callbacks.sinks.tensorboard.sink import TensorBoardSink
 from tests.support import mlp, watched
 
@@ -83,10 +85,10 @@ def test_a_long_deep_run_stays_within_its_budget_and_keeps_its_spike_and_nan():
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
 @given(st.lists(st.floats(width=32), min_size=1, max_size=200))
-def test_thinning_gives_true_points_in_order_and_ends_at_the_last(values):
-    thinner = Thinner(per_doubling=2, longest_gap_s=1e9)
-    points = [point for step, value in enumerate(values) for _, point in thinner.offer(step, 0.0, {"key": value})]
-    points += [point for _, point in thinner.rest()]
+def test_downsampling_gives_true_points_in_order_and_ends_at_the_last(values):
+    downsampler = Downsampler(per_doubling=2, max_gap_s=1e9)
+    points = [point for step, value in enumerate(values) for _, point in downsampler.offer(step, 0.0, {"key": value})]
+    points += [point for _, point in downsampler.take_remaining()]
     steps = [step for step, _, _ in points]
     assert steps == sorted(set(steps)) and steps[-1] == len(values) - 1
     assert all(value is values[step] for step, _, value in points)

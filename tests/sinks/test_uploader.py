@@ -1,4 +1,4 @@
-"""What both trackers share: thinning to their limits, pacing, back-off and catching up."""
+"""The upload code that both trackers share: downsampling, rate limits, back-off and catching up."""
 
 import math
 import random
@@ -14,9 +14,9 @@ from deepseed_callbacks.core.schema import keys_of
 from deepseed_callbacks.sinks.trackers.base import Tracker
 from deepseed_callbacks.sinks.trackers.mlflow.sink import MLflowSink
 from deepseed_callbacks.sinks.trackers.rate_limit import Backoff
-from deepseed_callbacks.sinks.trackers.rows import Sampler
-from deepseed_callbacks.sinks.trackers.uploader import Courier
-from deepseed_callbacks.sinks.trackers.wandb.sink import _PACE, WandbSink
+from deepseed_callbacks.sinks.trackers.rows import RowSampler
+from deepseed_callbacks.sinks.trackers.uploader import TrackerUploader
+from deepseed_callbacks.sinks.trackers.wandb.sink import _UPLOAD_LIMITS, WandbSink
 from tests.sinks.jobs import expected, plain_loop, write_log
 from tests.support import ROOT, FakeClock
 
@@ -24,20 +24,20 @@ LAYERS = [f"model.layers.{index}" for index in range(200)]
 LOSS = "deepseed_train/loss"
 
 
-class Memory(Tracker):
-    """Keeps what it is sent, with the time, until it has had ``batches``."""
+class MemoryTracker(Tracker):
+    """Stores each row and its arrival time. After ``batches`` batches, every `send` fails."""
 
-    key, title, limits = "memory", "Memory", WandbSink.limits
+    key, display_name, sampling_limits = "memory", "Memory", WandbSink.sampling_limits
 
     def __init__(self, batches=math.inf, clock=lambda: 0):
         super().__init__()
         self.batches, self.clock, self.rows, self.times = batches, clock, [], []
 
-    def look(self):
+    def find_active_run(self):
         pass
 
-    def locate(self, stored):
-        self.ledger.move_to("here")
+    def resolve_destination(self, stored):
+        self.sync_state.set_destination("here")
 
     def send(self, rows):
         if self.batches <= 0:
@@ -46,7 +46,7 @@ class Memory(Tracker):
         self.rows += rows
         self.times += [self.clock()] * len(rows)
 
-    def draw(self, name, history):
+    def upload_charts(self, name, history):
         yield
 
     def points(self):
@@ -54,7 +54,7 @@ class Memory(Tracker):
 
 
 def send(directory, tracker):
-    return Courier(tracker, load_run(directory).meta, Guard(strict=True)).complete(math.inf, False)
+    return TrackerUploader(tracker, load_run(directory).meta, Guard(strict=True)).finish(math.inf, False)
 
 
 def noisy(steps, seconds_per_step, every):
@@ -77,11 +77,11 @@ def busiest_minute(times, amounts):
 @pytest.mark.parametrize("tracker", [MLflowSink, WandbSink])
 @pytest.mark.parametrize("seconds_per_step", [0.001, 0.1, 10])
 def test_200_layers_at_any_step_rate_stay_within_the_limits_and_keep_spikes_and_nan(tracker, seconds_per_step):
-    sampler, times, rows = Sampler(LAYERS, tracker.limits), [], []
+    sampler, times, rows = RowSampler(LAYERS, tracker.sampling_limits), [], []
     for record in noisy(2000, seconds_per_step, every=10):
-        rows += sampler.take(record)
+        rows += sampler.sample(record)
         times += [record.time // 1] * (len(rows) - len(times))
-    rows += sampler.rest()
+    rows += sampler.take_remaining()
     times += [times[-1]] * (len(rows) - len(times))
     assert busiest_minute(times, [1] * len(rows)) <= 1000
     assert busiest_minute(times, [len(row.values) for row in rows]) <= 100_000 / 2
@@ -98,16 +98,16 @@ def test_a_backlog_goes_no_faster_than_wandb_allows(tmp_path, monkeypatch):
     monkeypatch.setattr(
         "deepseed_callbacks.sinks.trackers.uploader.time", type("time", (), {"monotonic": clock, "sleep": clock.sleep})
     )
-    tracker = Memory(clock=clock)
-    tracker.pace = _PACE
+    tracker = MemoryTracker(clock=clock)
+    tracker.upload_limits = _UPLOAD_LIMITS
     assert send(write_log(tmp_path / "run", noisy(3000, 60, every=20), LAYERS), tracker)
     assert len(tracker.rows) == 3000 and busiest_minute(tracker.times, [1] * 3000) <= 1000
     assert busiest_minute(tracker.times, [len(row.values) for row in tracker.rows]) <= 100_000
 
 
-def test_a_sync_that_was_cut_off_goes_on_with_the_very_points_that_are_missing(tmp_path, eager):
+def test_an_interrupted_sync_resumes_with_exactly_the_missing_points(tmp_path, no_pauses):
     records = [Record(step, step / 7, {"train/loss": 1 / step, "train/lr": 0.1}) for step in range(1, 2000)]
-    whole, first, second = Memory(), Memory(batches=6), Memory()
+    whole, first, second = MemoryTracker(), MemoryTracker(batches=6), MemoryTracker()
     assert send(write_log(tmp_path / "whole", records), whole)
     directory = write_log(tmp_path / "cut", records)
     assert not send(directory, first) and send(directory, second)
@@ -120,14 +120,14 @@ def test_steps_that_a_resume_replaced_and_damaged_lines_are_not_sent(tmp_path):
     write_log(directory, [Record(step, 9 + step, {"train/loss": 2.0}) for step in (3, 4)], first_step=3, started=2.0)
     with (directory / "deepseed-0002.jsonl").open("ab") as file:
         file.write(b'{"step":5,"time":"never"}\n{"step":6,"ti')
-    tracker = Memory()
+    tracker = MemoryTracker()
     assert send(directory, tracker)
     assert tracker.points() == [(LOSS, 1, 1.0), (LOSS, 2, 1.0), (LOSS, 3, 2.0), (LOSS, 4, 2.0)]
 
 
 def test_a_tracker_gets_the_run_even_if_the_run_log_cannot_be_written(tmp_path, monkeypatch, warned):
     (tmp_path / "file").touch()
-    tracker = Memory()
+    tracker = MemoryTracker()
     plain_loop(3, sinks=[tracker], log_dir=tmp_path / "file" / "run", strict=False)
     assert [step for name, step, _ in tracker.points() if name == LOSS] == [1, 2, 3]
     (warning,) = warned()

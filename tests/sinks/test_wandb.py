@@ -72,13 +72,13 @@ def test_the_trainers_run_keeps_every_row_and_gains_ours_with_panels_and_a_late_
     assert len(saved.paths) == 1 and ours(saved.curves) == expected(callback.log_dir)
     assert STEPS in saved.curves["deepseed_eval/loss"]
     theirs = [(entry["step"], entry["loss"]) for entry in trainer.state.log_history if "loss" in entry]
-    assert saved.host("train/loss", "train/global_step") == theirs and len(theirs) == STEPS
+    assert saved.points("train/loss", "train/global_step") == theirs and len(theirs) == STEPS
     axes = {metric.name: metric.step_metric for metric in saved.of_kind("metric")}
     assert {axes[name] for name in saved.curves} == {"deepseed/step"}
-    ((_, panel),) = saved.host("deepseed_charts/gradient_norm")
+    ((_, panel),) = saved.points("deepseed_charts/gradient_norm")
     figure = json.loads((saved.paths[0].parent / "files" / panel["path"]).read_text())
     assert panel["_type"] == "plotly-file" and figure["data"][0]["type"] == "heatmap"
-    assert saved.host("deepseed_charts/memory_stack")
+    assert saved.points("deepseed_charts/memory_stack")
     assert "LlamaForCausalLM" in "".join(map(str, saved.of_kind("config")))
 
 
@@ -89,17 +89,17 @@ def test_lightnings_run_keeps_every_row_and_gains_ours(no_charts):
     wandb.finish()
     saved = Offline()
     assert len(saved.paths) == 1 and ours(saved.curves) == expected(log_dir)
-    assert [step for step, _ in saved.host("loss", "trainer/global_step")] == list(range(STEPS))
+    assert [step for step, _ in saved.points("loss", "trainer/global_step")] == list(range(STEPS))
 
 
 def test_accelerates_run_keeps_every_row_and_gains_ours_though_it_ends_first(no_charts, warned):
     log_dir = jobs.accelerate("wandb")
     saved = Offline()
     assert len(saved.paths) == 1 and ours(saved.curves) == expected(log_dir) and about_wandb(warned) == []
-    assert saved.host("loss") == list(expected(log_dir)[LOSS].items())
+    assert saved.points("loss") == list(expected(log_dir)[LOSS].items())
 
 
-HOSTS = {
+USER_LOGGING_STYLES = {
     "no step": lambda step: [({"loss": step}, {})],
     "no step, in parts": lambda step: [({"loss": step}, {"commit": False}), ({"lr": step}, {})],
     "twice at each step": lambda step: [({"loss": step}, {"step": step}), ({"lr": step}, {"step": step})],
@@ -123,9 +123,9 @@ def test_however_the_user_logs_their_rows_are_as_without_us_and_ours_are_all_the
             rows.commit_all()
         return Offline(tmp_path / folder)
 
-    for name, calls in HOSTS.items():
+    for name, calls in USER_LOGGING_STYLES.items():
         alone, shared = logged(f"{name} alone", calls, False), logged(name, calls, True)
-        assert alone.host("loss") and all(shared.host(key) == alone.host(key) for key in ("loss", "lr")), name
+        assert alone.points("loss") and all(shared.points(key) == alone.points(key) for key in ("loss", "lr")), name
         assert shared.curves == {LOSS: {step: 1 / step for step in range(1, 31)}}, name
 
 
@@ -141,7 +141,7 @@ def test_beside_a_framework_that_logs_rarely_our_rows_flow_and_a_users_step_stil
         assert len(rows) < 30
         rows.commit_all()
     saved = Offline()
-    assert saved.host("sample") == [(step, step) for step in (25, 50, 75, 100)] and len(saved.host("loss")) == 4
+    assert saved.points("sample") == [(step, step) for step in (25, 50, 75, 100)] and len(saved.points("loss")) == 4
     assert len(saved.curves[LOSS]) == 100
 
 
@@ -170,13 +170,15 @@ def test_neither_writer_loses_a_row_when_resuming_from_an_earlier_checkpoint(no_
             monitor.close()
             run.log({"final": last}, step=last)
     saved = Offline()
-    assert saved.run_ids == {"shared"} and saved.host("loss") == [(step, step) for step in (1, 2, 3, 4, 5, 4, 5, 6, 7)]
-    assert saved.host("final") == [(5, 5), (7, 7)]
-    points = saved.host(LOSS, "deepseed/step")
+    assert saved.run_ids == {"shared"} and saved.points("loss") == [
+        (step, step) for step in (1, 2, 3, 4, 5, 4, 5, 6, 7)
+    ]
+    assert saved.points("final") == [(5, 5), (7, 7)]
+    points = saved.points(LOSS, "deepseed/step")
     assert [step for step, _ in points] == [1, 2, 3, 4, 5, 4, 5, 6, 7] and dict(points) == expected("run")[LOSS]
 
 
-def test_our_own_run_is_ended_continued_and_kept_from_the_users_code(no_charts, eager):
+def test_our_own_run_is_ended_continued_and_kept_from_the_users_code(no_charts, no_pauses):
     monitor, step = start(sinks=["wandb"], log_dir="run")
     step()
     until(lambda: Path("run/deepseed-wandb.json").exists())
@@ -199,7 +201,7 @@ def test_awkward_tensors_arrive_as_they_are(warned):
     assert math.isnan(curves["deepseed_nan"][1]) and curves["deepseed_inf"] == {1: math.inf}
     assert math.isnan(curves["deepseed_grad_norm/0"][1]) and ours(curves) == expected(monitor.log_dir)
     assert curves["deepseed_bf16"] == {1: 1.5} and "deepseed_empty" not in curves
-    assert about_wandb(warned) == [] and Offline().host("deepseed_charts/gradient_norm", "deepseed/step")
+    assert about_wandb(warned) == [] and Offline().points("deepseed_charts/gradient_norm", "deepseed/step")
 
 
 def test_auto_opens_no_run_and_a_disabled_wandb_is_left_alone(monkeypatch, warned):
@@ -246,7 +248,7 @@ def assert_no_key(key, *texts):
     assert key not in "".join(texts) and key not in "".join(os.environ.values())
 
 
-def test_a_kaggle_secret_logs_online_through_outages_and_shows_nowhere(service, monkeypatch, capfd, caplog, eager):
+def test_a_kaggle_secret_logs_online_through_outages_and_shows_nowhere(service, monkeypatch, capfd, caplog, no_pauses):
     monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
     monkeypatch.setenv("WANDB_X_FILE_STREAM_RETRY_WAIT_MIN_SECONDS", "0.05")
     monkeypatch.setenv("WANDB_X_FILE_STREAM_RETRY_WAIT_MAX_SECONDS", "0.1")
@@ -269,7 +271,7 @@ def test_a_kaggle_secret_logs_online_through_outages_and_shows_nowhere(service, 
 
 
 @pytest.mark.parametrize("outage", [*OUTAGES, "401", "a malformed key"])
-def test_without_a_server_it_logs_offline_and_says_so_once(outage, service, monkeypatch, capfd, warned, no_charts):
+def test_without_a_server_the_run_is_offline_with_one_warning(outage, service, monkeypatch, capfd, warned, no_charts):
     monkeypatch.setattr("deepseed_callbacks.sinks.trackers.wandb.login._TIMEOUT_S", 0.3 if outage == "silent" else 30)
     key = "not a key!" if outage == "a malformed key" else KEY
     provide(monkeypatch, kaggle=lambda name: key)
@@ -282,7 +284,9 @@ def test_without_a_server_it_logs_offline_and_says_so_once(outage, service, monk
     assert_no_key(key, *capfd.readouterr(), warning)
 
 
-def test_sync_needs_the_server_and_sends_it_all_that_was_logged_offline(service, monkeypatch, capsys, no_charts, eager):
+def test_sync_needs_the_server_and_sends_it_all_that_was_logged_offline(
+    service, monkeypatch, capsys, no_charts, no_pauses
+):
     monitor = plain_loop(sinks=["wandb"], log_dir="run")
     assert main(["sync", "run", "--to", "wandb"]) == 2 and "there is no API key" in capsys.readouterr().err
     monkeypatch.setenv("WANDB_API_KEY", KEY)
@@ -290,7 +294,7 @@ def test_sync_needs_the_server_and_sends_it_all_that_was_logged_offline(service,
     assert ours(curves_of(service.rows)) == expected(monitor.log_dir)
 
 
-def test_a_server_that_stays_silent_does_not_hold_the_close(service, monkeypatch, warned, no_charts, eager):
+def test_a_server_that_stays_silent_does_not_hold_the_close(service, monkeypatch, warned, no_charts, no_pauses):
     monkeypatch.setattr("deepseed_callbacks.sinks.trackers.wandb.run_opener._FINISH_WAIT_S", 1)
     monkeypatch.setenv("WANDB_API_KEY", KEY)
     monitor, step = start(sinks=["wandb"])
@@ -330,5 +334,5 @@ def test_a_notebook_with_no_secret_never_prompts_and_a_script_that_ends_nothing_
     assert "because there is no API key" in result.stderr and "Add-ons, Secrets" in result.stderr
     assert ours(Offline().curves) == expected("own")
     theirs = Offline("theirs")
-    assert ours(theirs.curves) == expected("joined") and theirs.host("loss") == [(1, 1), (2, 2), (3, 3)]
+    assert ours(theirs.curves) == expected("joined") and theirs.points("loss") == [(1, 1), (2, 2), (3, 3)]
     assert load_run("joined").meta["state"] == "finished" and theirs.of_kind("exit")[0].exit_code == 7

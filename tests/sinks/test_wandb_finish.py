@@ -39,7 +39,7 @@ def assert_has_every_loss(monitor):
 
 
 @pytest.mark.parametrize("every", ["auto", 4])
-def test_it_has_the_last_steps(run, warned, every):
+def test_the_run_has_the_last_steps(run, warned, every):
     monitor = trained(run, every)
     run.finish()
     monitor.close()
@@ -47,7 +47,7 @@ def test_it_has_the_last_steps(run, warned, every):
     assert not warned()
 
 
-def test_it_has_an_evaluation_logged_just_before(run, warned):
+def test_the_run_has_an_evaluation_logged_just_before(run, warned):
     monitor = trained(run)
     monitor._loop.flush()  # the steps go while the evaluation runs
     monitor.log({"eval/accuracy": 0.5})
@@ -57,7 +57,7 @@ def test_it_has_an_evaluation_logged_just_before(run, warned):
 
 
 @pytest.mark.parametrize("every", ["auto", 4])
-def test_it_has_the_steps_that_a_device_finished_after_the_last_event(run, warned, use_machine, every):
+def test_the_run_has_the_steps_that_a_device_finished_after_the_last_event(run, warned, use_machine, every):
     cuda = use_machine(SimulatedMachine()).cuda
     monitor = trained(run, every)
     cuda.keeps_up = True
@@ -67,7 +67,7 @@ def test_it_has_the_steps_that_a_device_finished_after_the_last_event(run, warne
     assert not warned()
 
 
-def test_ending_it_from_another_thread_leaves_the_device_alone_and_says_what_is_unsent(run, warned, use_machine):
+def test_finishing_from_another_thread_leaves_the_device_alone_and_says_what_is_unsent(run, warned, use_machine):
     cuda = use_machine(SimulatedMachine()).cuda
     monitor = trained(run, every=4)
     cuda.keeps_up = True
@@ -80,7 +80,7 @@ def test_ending_it_from_another_thread_leaves_the_device_alone_and_says_what_is_
 
 
 def test_steps_that_a_stuck_disk_holds_back_are_counted_and_can_be_sent_later(run, warned, monkeypatch):
-    monkeypatch.setattr("deepseed_callbacks.sinks.trackers.worker._LAST_RECORDS_S", 0.2)
+    monkeypatch.setattr("deepseed_callbacks.sinks.trackers.worker._PIPELINE_WAIT_S", 0.2)
     monitor, step = start(sinks=["wandb"])
     step()
     monitor._loop.flush()
@@ -97,7 +97,7 @@ def test_steps_that_a_stuck_disk_holds_back_are_counted_and_can_be_sent_later(ru
     assert_has_every_loss(monitor)
 
 
-def test_steps_taken_after_its_end_are_not_owed_to_it(run, warned):
+def test_steps_after_the_finish_do_not_count_as_unsent(run, warned):
     monitor, step = start(sinks=["wandb"])
     step()
     run.finish()

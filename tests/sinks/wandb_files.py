@@ -63,5 +63,5 @@ class Offline:
     def curves(self):
         return curves_of(self.rows)
 
-    def host(self, name, axis="_step"):
+    def points(self, name, axis="_step"):
         return [(row[axis], row[name]) for row in self.rows if name in row]

@@ -1,4 +1,4 @@
-"""What the console remembers of a run, in constant space."""
+"""Running statistics for the console's progress lines and verdict."""
 
 from __future__ import annotations
 
@@ -10,13 +10,15 @@ from ...core.schema import Alert, Record
 PHASES = ("data", "forward", "backward", "optimizer", "other")
 
 _PHASE_KEYS = tuple((phase, f"time/{phase}_ms") for phase in PHASES)
-# The later of two wins: the allocator's figure is this job's alone.
-_MEMORY = (("RAM", "host/ram_bytes"), ("VRAM", "gpu/memory_used_bytes"), ("VRAM", "memory/reserved_bytes"))
-_SMOOTHING = 0.1
-_MOST_ALERTS = 1000
+# For VRAM the later entry wins, because the allocator's figure excludes other processes on the GPU.
+_MEMORY_KEYS = (("RAM", "host/ram_bytes"), ("VRAM", "gpu/memory_used_bytes"), ("VRAM", "memory/reserved_bytes"))
+_SMOOTHING = 0.1  # the weight of a new loss in the moving average, which so spans about ten steps
+_MAX_ALERTS = 1000  # kept for the verdict; the run log has them all
 
 
-class Tally:
+class RunStats:
+    """Totals and latest values of a run, in memory that does not grow with the run's length."""
+
     def __init__(self) -> None:
         self.steps = self.timed_steps = 0
         self.latest: dict[str, float] = {}
@@ -25,22 +27,22 @@ class Tally:
         self.loss: float | None = None  # smoothed
         self._step_ms = self.peak_ram = 0.0
         self.phase_ms: dict[str, float] = defaultdict(float)
-        self.phase_of_ms: dict[str, float] = defaultdict(float)  # the whole time of the steps that have the phase
-        self.layer_ms: dict[str, float] = defaultdict(float)  # forward and backward, over deep steps
+        self.phase_step_ms: dict[str, float] = defaultdict(float)  # total time of the steps that have the phase
+        self.layer_ms: dict[str, float] = defaultdict(float)  # forward plus backward, summed over deep steps
         self.alerts: list[Alert] = []
-        self.began = self.ended = 0.0
+        self.start_time = self.end_time = 0.0
         self._last_step: int | None = None
-        self._covered: dict[str, int] = defaultdict(int)  # how many steps each sum of times stands for
-        self._only_first = False
-        self._losses = 0  # since the smoothing last began
+        self._covered: dict[str, int] = defaultdict(int)  # how many steps each sum of times represents
+        self._layers_from_first_step = False
+        self._smoothed_count = 0  # losses since the moving average last restarted
         self._recent_ms, self._recent_steps = 0.0, 0
         self._epoch_loss, self._epoch_steps = 0.0, 0
 
     def add(self, record: Record) -> bool:
-        """Take a record, and say whether it is a training step's."""
+        """Update the statistics, and return whether the record is the first of a training step."""
         scalars = record.scalars
         self.latest.update(scalars)
-        self.alerts += record.alerts[: _MOST_ALERTS - len(self.alerts)]
+        self.alerts += record.alerts[: _MAX_ALERTS - len(self.alerts)]
         if "host/ram_bytes" in scalars or not self.steps:
             self.peak_ram = max(self.peak_ram, scalars.get("host/ram_bytes", 0.0))
             self.first_memory = self.memory() | self.first_memory
@@ -48,16 +50,16 @@ class Tally:
         if (step_ms is None and loss is None) or record.step == self._last_step:
             return False
         if not self.steps:
-            self.began = record.time - (step_ms or 0.0) / 1000
-        self.steps, self._last_step, self.ended = self.steps + 1, record.step, record.time
+            self.start_time = record.time - (step_ms or 0.0) / 1000
+        self.steps, self._last_step, self.end_time = self.steps + 1, record.step, record.time
         if loss is not None:
             self._add_loss(loss)
         if step_ms is not None:
             self._add_times(record, step_ms)
         if record.layers:
-            if self._only_first:  # the first step's times hold its warm-up
+            if self._layers_from_first_step:  # drop those times, since they include warm-up
                 self.layer_ms.clear()
-            self._only_first = self.steps == 1
+            self._layers_from_first_step = self.steps == 1
             for metric in ("forward_ms", "backward_ms"):
                 for layer, value in record.layers.get(metric, {}).items():
                     self.layer_ms[layer] += value
@@ -65,17 +67,21 @@ class Tally:
 
     def _add_times(self, record: Record, step_ms: float) -> None:
         self.timed_steps += 1
-        steps = self._stands_for(record, "step")
+        steps = self._weight(record, "step")
         self._step_ms += steps * step_ms
         self._recent_ms, self._recent_steps = self._recent_ms + steps * step_ms, self._recent_steps + steps
         for phase, key in _PHASE_KEYS:
             if key in record.scalars:
-                steps = self._stands_for(record, phase)
+                steps = self._weight(record, phase)
                 self.phase_ms[phase] += steps * record.scalars[key]
-                self.phase_of_ms[phase] += steps * step_ms
+                self.phase_step_ms[phase] += steps * step_ms
 
-    def _stands_for(self, record: Record, part: str) -> int:
-        """A step that is not deep stands for the earlier ones without this time too. A deep one is too slow to."""
+    def _weight(self, record: Record, part: str) -> int:
+        """How many steps this record's time for ``part`` (a phase, or "step") represents.
+
+        Times may be sampled, so an ordinary step also represents the earlier steps that lack this time. A deep step
+        represents only itself, because measuring every layer makes it slower than the others.
+        """
         steps = 1 if record.layers else self.steps - self._covered[part]
         self._covered[part] += steps
         return steps
@@ -88,21 +94,22 @@ class Tally:
         if self.first_loss is None:
             self.first_loss = loss
         if self.loss is None or not math.isfinite(self.loss + loss):  # a NaN shows at once, and only while it lasts
-            self.loss, self._losses = loss, 1
+            self.loss, self._smoothed_count = loss, 1
         else:
-            self._losses += 1
-            self.loss += (loss - self.loss) * max(_SMOOTHING, 1 / self._losses)
+            self._smoothed_count += 1
+            self.loss += (loss - self.loss) * max(_SMOOTHING, 1 / self._smoothed_count)
         self._epoch_loss, self._epoch_steps = self._epoch_loss + loss, self._epoch_steps + 1
 
     def memory(self) -> dict[str, float]:
-        return {name: self.latest[key] for name, key in _MEMORY if key in self.latest}
+        """The latest memory use in bytes, under the labels "RAM" and "VRAM"."""
+        return {name: self.latest[key] for name, key in _MEMORY_KEYS if key in self.latest}
 
-    def take_step_ms(self) -> float | None:
-        """The mean since this was last asked."""
+    def pop_mean_step_ms(self) -> float | None:
+        """The mean step time since the previous call."""
         total, count, self._recent_ms, self._recent_steps = self._recent_ms, self._recent_steps, 0.0, 0
         return total / count if count else None
 
-    def take_epoch_loss(self) -> float | None:
-        """The mean since this was last asked."""
+    def pop_epoch_loss(self) -> float | None:
+        """The mean loss since the previous call."""
         total, count, self._epoch_loss, self._epoch_steps = self._epoch_loss, self._epoch_steps, 0.0, 0
         return total / count if count else None

@@ -28,8 +28,8 @@ _log = logging.getLogger("deepseed_callbacks")
 
 _BATCH_BYTES = 1 << 20
 _TIMEOUT_S = 5.0
-_FLUSH_S = 2.0  # of catching up at a time, so that the records waiting behind it do not pile up
-_CLOSE_S = 8.0
+_FLUSH_LIMIT_S = 2.0  # of catching up at a time, so that the records waiting behind it do not pile up
+_CLOSE_LIMIT_S = 8.0
 _CLOSING_PAUSES_S = (0.3, 1.0, 2.0)
 _LONGEST_PAUSE_S = 30.0
 
@@ -41,7 +41,7 @@ class PushError(Exception):
 class HttpSink(Sink):
     def __init__(self, url: str) -> None:
         self._server = _Connection(check_url(url))
-        self.topic = f"pushing to {self._server.shown}"
+        self.topic = f"pushing to {self._server.origin}"
 
     def open(self, meta: Mapping[str, Any]) -> None:
         self._directory = Path(meta["log_dir"])
@@ -58,7 +58,7 @@ class HttpSink(Sink):
         if time.monotonic() < self._resume_at:
             return
         try:
-            self._catch_up(time.monotonic() + _FLUSH_S)
+            self._catch_up(time.monotonic() + _FLUSH_LIMIT_S)
             self._pause_s = 0.0
         except PushError as error:
             self._pause_s = min(2 * self._pause_s or 0.5, _LONGEST_PAUSE_S)
@@ -68,7 +68,7 @@ class HttpSink(Sink):
                 _log.warning("DeepSeed: %s failed (%s). It keeps trying, and will catch up.", self.topic, error)
 
     def close(self) -> None:
-        deadline, problem = time.monotonic() + _CLOSE_S, "time ran out"
+        deadline, problem = time.monotonic() + _CLOSE_LIMIT_S, "time ran out"
         try:
             for pause_s in (0.0, *_CLOSING_PAUSES_S):
                 if time.monotonic() + pause_s >= deadline:
@@ -105,22 +105,22 @@ class HttpSink(Sink):
     def _send(self, number: int, offset: int, batch: bytes) -> None:
         query = urlencode({"run": self._name, "segment": number, "offset": offset})
         status, reply = self._server.post(query, batch)
-        while status == 400 and (mended := _blank_line(batch, reply.get("line"))) != batch:
-            batch = mended
+        while status == 400 and (repaired := _blank_line(batch, reply.get("line"))) != batch:
+            batch = repaired
             status, reply = self._server.post(query, batch)
-        theirs = reply.get("offset")
-        if isinstance(theirs, int) and (
-            (status == 200 and theirs > offset) or (status == 409 and 0 <= theirs < offset)
+        server_offset = reply.get("offset")
+        if isinstance(server_offset, int) and (
+            (status == 200 and server_offset > offset) or (status == 409 and 0 <= server_offset < offset)
         ):
-            self._sent = {number: theirs} if status == 409 else self._sent | {number: theirs}
+            self._sent = {number: server_offset} if status == 409 else self._sent | {number: server_offset}
         elif status == 409 and not self._renamed:
             # Another run has the name, as when each session of a notebook uses the same `log_dir`.
             with segments(self._directory)[number].open("rb") as file:
                 self._name += f"-{hashlib.sha256(file.readline()).hexdigest()[:6]}"
             self._renamed, self._sent = True, {}
         else:
-            said = self._server.withouturl_token(str(reply.get("error") or "it is not a reply of `deepseed serve`"))
-            raise PushError(f"HTTP {status}: {said[:200].rstrip('.')}")
+            reason = self._server.redact(str(reply.get("error") or "it is not a reply of `deepseed serve`"))
+            raise PushError(f"HTTP {status}: {reason[:200].rstrip('.')}")
 
 
 def _blank_line(batch: bytes, number: Any) -> bytes:
@@ -139,9 +139,9 @@ class _Connection:
         self._host = self._parts.netloc.rpartition("@")[2]
         self._path = self._parts.path.rstrip("/").removesuffix("/api/push") + "/api/push"
         self._open: http.client.HTTPConnection | None = None
-        self.shown = f"{self._parts.scheme}://{self._host}"
+        self.origin = f"{self._parts.scheme}://{self._host}"
 
-    def withouturl_token(self, text: str) -> str:
+    def redact(self, text: str) -> str:
         return text.replace(self._token, "…")
 
     def post(self, query: str, body: bytes) -> tuple[int, dict[str, Any]]:
@@ -158,7 +158,7 @@ class _Connection:
             self.close()
             if reused and not isinstance(error, TimeoutError):  # the other end may close an idle connection
                 return self.post(query, body)
-            raise PushError(self.withouturl_token(f"{type(error).__name__}: {error}")) from None
+            raise PushError(self.redact(f"{type(error).__name__}: {error}")) from None
         try:
             reply = json.loads(content)
         except ValueError:

@@ -19,14 +19,14 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from ...core.schema import Record, tracker_name
 from ...core.sink import Sink
 from ..appendfile import DISK_TOPIC, AppendFile
-from ..downsampler import Point, Thinner
+from ..downsampler import Downsampler, Point
 
 _SUFFIX = ".deepseed"
-_LARGEST_FLOAT = 3.4028234e38
+_FLOAT32_MAX = 3.4028234e38
 _pack_float = struct.Struct("<f").pack
 
 
-def _value_head(tag: str) -> bytes:
+def _summary_prefix(tag: str) -> bytes:
     """A summary of one scalar, less the four bytes of its value. Summaries can be joined end to end."""
     return bytes(Summary(value=[Summary.Value(tag=tag, simple_value=1.0)]).SerializeToString()[:-4])
 
@@ -45,8 +45,8 @@ def read_points(paths: Iterable[Path]) -> set[tuple[str, int, str]]:
     points: set[tuple[str, int, str]] = set()
     for path in paths:
         with path.open("rb") as file:
-            while len(head := file.read(12)) == 12 and head[8:] == _checksum(head[:8]):
-                data = file.read(struct.unpack("<Q", head[:8])[0])
+            while len(header := file.read(12)) == 12 and header[8:] == _checksum(header[:8]):
+                data = file.read(struct.unpack("<Q", header[:8])[0])
                 if file.read(4) != _checksum(data):
                     break  # torn
                 event = Event.FromString(data)
@@ -63,9 +63,9 @@ class TensorBoardSink(Sink):
     def open(self, meta: Mapping[str, Any]) -> None:
         self._directory = Path(meta["log_dir"])
         self._file = AppendFile(self._create)
-        self._scalars: Thinner[str] = Thinner(per_doubling=1024, longest_gap_s=30)
-        self._layers: dict[str, Thinner[str]] = defaultdict(lambda: Thinner(per_doubling=64, longest_gap_s=600))
-        self._heads: dict[str | None, dict[str, bytes]] = defaultdict(dict)
+        self._scalars: Downsampler[str] = Downsampler(per_doubling=1024, max_gap_s=30)
+        self._layers: dict[str, Downsampler[str]] = defaultdict(lambda: Downsampler(per_doubling=64, max_gap_s=600))
+        self._prefixes: dict[str | None, dict[str, bytes]] = defaultdict(dict)
         self._events: dict[int, tuple[float, list[bytes]]] = {}  # by step: the time, and the encoded values
         self._append(Event(wall_time=time.time(), file_version="brain.Event:2"))
         if meta["first_step"] is not None:
@@ -94,15 +94,15 @@ class TensorBoardSink(Sink):
 
     def _add(self, points: Iterable[tuple[str, Point]], metric: str | None = None) -> None:
         """The points are of scalars, or of the layers of ``metric``."""
-        heads, events = self._heads[metric], self._events
+        prefixes, events = self._prefixes[metric], self._events
         for name, (step, wall_time, value) in points:
-            if name not in heads:
-                heads[name] = _value_head(tracker_name(name) if metric is None else tracker_name(metric, name))
+            if name not in prefixes:
+                prefixes[name] = _summary_prefix(tracker_name(name) if metric is None else tracker_name(metric, name))
             if step not in events:
                 events[step] = (wall_time, [])
-            if abs(value) > _LARGEST_FLOAT:
+            if abs(value) > _FLOAT32_MAX:
                 value *= math.inf
-            events[step][1].append(heads[name] + _pack_float(value))
+            events[step][1].append(prefixes[name] + _pack_float(value))
 
     def _append(self, event: Event) -> None:
         data = event.SerializeToString()
@@ -118,8 +118,8 @@ class TensorBoardSink(Sink):
         self._file.flush()
 
     def close(self) -> None:
-        self._add(self._scalars.rest())
-        for key, thinner in self._layers.items():
-            self._add(thinner.rest(), key)
+        self._add(self._scalars.take_remaining())
+        for key, downsampler in self._layers.items():
+            self._add(downsampler.take_remaining(), key)
         self.flush()
         self._file.close()

@@ -13,9 +13,9 @@ from ...core.sink import Sink
 from ...runs.history import History
 from .rate_limit import Limits
 from .rows import Row
-from .sync_state import Ledger
+from .sync_state import SyncState
 
-_FACTS = ("framework", "model", "hardware", "versions", "options")
+_METADATA_KEYS = ("framework", "model", "hardware", "versions", "options")
 
 
 class Tracker(Sink):
@@ -25,34 +25,34 @@ class Tracker(Sink):
     """
 
     key: ClassVar[str]  # as in ``sinks=[...]``
-    title: ClassVar[str]
-    limits: ClassVar[Limits]  # what the records are thinned to, on their own clock
-    pace: Limits | None = None  # how fast a backlog may go, on the wall clock
+    display_name: ClassVar[str]
+    sampling_limits: ClassVar[Limits]  # what the records are thinned to, on their own clock
+    upload_limits: Limits | None = None  # how fast a backlog may go, on the wall clock
 
     # Set before `locate`.
-    ledger: Ledger
+    sync_state: SyncState
     guard: Guard
 
-    def __init__(self, hosts: Sequence[Any] = (), named: bool = True) -> None:
-        self.hosts = hosts  # the framework's loggers or callbacks, until our run is known
-        self.named = named  # whether to open a run when the user has none
-        self.joined = False  # whether `look` has found the user's run
-        self.settled = False  # whether it is too late to look
-        self.gone = False  # whether the user has ended a run that takes nothing after its end
+    def __init__(self, framework_loggers: Sequence[Any] = (), may_create_run: bool = True) -> None:
+        self.framework_loggers = framework_loggers  # the framework's loggers or callbacks, until our run is known
+        self.may_create_run = may_create_run  # whether to open a run when the user has none
+        self.in_user_run = False  # whether `look` has found the user's run
+        self.search_done = False  # whether it is too late to look
+        self.run_finished = False  # whether the user has ended a run that takes nothing after its end
         self.step = 0  # the last step that training has ended
-        self.last_call: Callable[[], None] = lambda: None  # sends all there is, before the user's run ends
-        self.in_use = threading.Lock()
+        self.send_remaining: Callable[[], None] = lambda: None  # sends all there is, before the user's run ends
+        self.upload_lock = threading.Lock()
 
     @abstractmethod
-    def look(self) -> None:
+    def find_active_run(self) -> None:
         """On the training thread: note the user's run if there is one. No import, no network, nearly free."""
 
     @abstractmethod
-    def locate(self, stored: bool) -> None:
+    def resolve_destination(self, stored: bool) -> None:
         """Before `open`: enter the server and what is known of the run in the ledger. ``stored`` is for a sync."""
 
     def write(self, record: Record) -> None:
-        raise TypeError(f"{self.title} takes thinned rows, from a Courier.")
+        raise TypeError(f"{self.display_name} takes thinned rows, from a Courier.")
 
     @abstractmethod
     def send(self, rows: Sequence[Row]) -> None:
@@ -61,18 +61,18 @@ class Tracker(Sink):
     def tick(self) -> None:
         """Called about once a second while open."""
 
-    def annotate(self, history: Callable[[], History]) -> None:
+    def upload_alerts(self, history: Callable[[], History]) -> None:
         """Called after rows with alerts were sent."""
 
     @abstractmethod
-    def draw(self, name: str, history: History) -> Iterator[None]:
+    def upload_charts(self, name: str, history: History) -> Iterator[None]:
         """Send the charts, yielding between the parts so that the caller can run out of time."""
 
-    def conclude(self, failed: bool) -> None:
+    def set_final_status(self, failed: bool) -> None:
         """Training has ended and every row is sent. The last charts and `close` follow."""
 
 
-def flat_facts(meta: Mapping[str, Any]) -> dict[str, Any]:
+def flatten_metadata(meta: Mapping[str, Any]) -> dict[str, Any]:
     """The model, hardware, versions and options, under names such as ``model.parameters``."""
 
     def flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -82,4 +82,4 @@ def flat_facts(meta: Mapping[str, Any]) -> dict[str, Any]:
         elif value is not None:
             yield name, value
 
-    return {name: value for key in _FACTS for name, value in flatten(key, meta.get(key))}
+    return {name: value for key in _METADATA_KEYS for name, value in flatten(key, meta.get(key))}

@@ -1,11 +1,11 @@
-"""How much may be sent, and when to try again. Time is passed in."""
+"""Rate limits for trackers. The caller passes the time in, so any clock can be used."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 _FIRST_RETRY_S = 1.0
-_LONGEST_RETRY_S = 60.0
+_MAX_RETRY_S = 60.0
 
 
 @dataclass(frozen=True)
@@ -24,32 +24,35 @@ class Limits:
     values: Rate
 
 
-class _Bucket:
+class _TokenBucket:
+    """Tokens that refill at ``rate.per_minute``, up to ``rate.burst``."""
+
     def __init__(self, rate: Rate) -> None:
         self.rate = rate
-        self.left = rate.burst
+        self.tokens = rate.burst
 
     def refill(self, seconds: float) -> None:
-        self.left = min(self.left + seconds * self.rate.per_minute / 60, self.rate.burst)
+        self.tokens = min(self.tokens + seconds * self.rate.per_minute / 60, self.rate.burst)
 
 
-class Allowance:
-    """Token buckets that may be overdrawn once, so that a row larger than the burst still passes."""
+class RateLimiter:
+    """Token buckets for rows and values. A bucket may go negative, so that a row larger than the burst can pass."""
 
     def __init__(self, limits: Limits) -> None:
-        self._rows, self._values = _Bucket(limits.rows), _Bucket(limits.values)
-        self._at: float | None = None
+        self._rows, self._values = _TokenBucket(limits.rows), _TokenBucket(limits.values)
+        self._refilled_at: float | None = None
 
-    def is_open(self, now: float) -> bool:
-        seconds = 0.0 if self._at is None else max(now - self._at, 0.0)
-        self._at = now
+    def allows(self, now: float) -> bool:
+        """Refill the buckets up to ``now`` (seconds), and return whether anything may be sent."""
+        seconds = 0.0 if self._refilled_at is None else max(now - self._refilled_at, 0.0)
+        self._refilled_at = now
         self._rows.refill(seconds)
         self._values.refill(seconds)
-        return self._rows.left > 0 and self._values.left > 0
+        return self._rows.tokens > 0 and self._values.tokens > 0
 
     def spend(self, rows: int, values: int) -> None:
-        self._rows.left -= rows
-        self._values.left -= values
+        self._rows.tokens -= rows
+        self._values.tokens -= values
 
 
 class Backoff:
@@ -63,7 +66,7 @@ class Backoff:
         return not self.failures or now >= self._next
 
     def fail(self, now: float) -> None:
-        self._next = now + min(_FIRST_RETRY_S * 2 ** min(self.failures, 16), _LONGEST_RETRY_S)
+        self._next = now + min(_FIRST_RETRY_S * 2 ** min(self.failures, 16), _MAX_RETRY_S)
         self.failures += 1
 
     def reset(self) -> None:

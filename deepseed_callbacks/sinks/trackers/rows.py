@@ -1,4 +1,4 @@
-"""From records to the rows that a tracker gets. The same records always give the same rows."""
+"""Turns records into the rows that a tracker receives."""
 
 from __future__ import annotations
 
@@ -7,19 +7,19 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ...core.schema import CATALOGUE, Alert, Record, tracker_name
-from ..downsampler import Point, Thinner
-from .rate_limit import Allowance, Limits
+from ..downsampler import Downsampler, Point
+from .rate_limit import Limits, RateLimiter
 
 ALL_LAYERS_MAX = "all_layers_max"
 
-_MOST_LAYERS = 40  # up to here, every layer has a curve of its own
-_SOME_LAYERS = 16
-_MOST_KEYS = 5000
+_MAX_LAYERS = 40  # up to this depth, every layer has a curve of its own
+_SAMPLED_LAYERS = 16  # curves for each metric of a deeper model
+_MAX_KEYS = 5000  # scalar names; beyond this, new names from `monitor.log` are not sent
 
 
 @dataclass
 class Row:
-    """One step's values, by their names in a tracker."""
+    """One step's values under their tracker names, or one step's alerts."""
 
     step: int
     time: float
@@ -28,47 +28,56 @@ class Row:
 
 
 def _largest(values: Iterable[float]) -> float:
+    """The maximum, where NaN ranks highest and either infinity next."""
     return max(values, key=lambda value: (math.isnan(value), math.isinf(value), value))
 
 
-class Sampler:
-    """Thins by the run's length, by its depth, and to ``limits`` on the records' own clock."""
+class RowSampler:
+    """Downsamples records by the run's length, by the model's depth, and to ``limits``.
+
+    The limits apply to the records' timestamps and not to the wall clock. The same records therefore always give the
+    same rows, which lets an interrupted upload resume.
+    """
 
     def __init__(self, layers: Sequence[str], limits: Limits) -> None:
         self._layers = layers
-        self._allowance = Allowance(limits)
-        self._scalars: Thinner[str] = Thinner(per_doubling=128, longest_gap_s=30)
-        self._by_layer: Thinner[str] = Thinner(per_doubling=32, longest_gap_s=600)
-        self._chosen: dict[str, list[str]] = {}
+        self._limiter = RateLimiter(limits)
+        self._scalars: Downsampler[str] = Downsampler(per_doubling=128, max_gap_s=30)
+        self._by_layer: Downsampler[str] = Downsampler(per_doubling=32, max_gap_s=600)
+        self._selected: dict[str, list[str]] = {}
 
-    def take(self, record: Record) -> list[Row]:
-        """The rows to send now, in step order."""
-        step, time = record.step, round(record.time, 3)  # as the run log has it
+    def sample(self, record: Record) -> list[Row]:
+        """Add a record, and return the rows to send now, in step order."""
+        step, time = record.step, round(record.time, 3)  # rounded as in the run log, so that a replay is identical
         for key, value in record.scalars.items():
             name = tracker_name(key)
-            if len(self._scalars) < _MOST_KEYS or name in self._scalars or key in CATALOGUE:
-                self._scalars.hold(step, time, {name: value})
+            if len(self._scalars) < _MAX_KEYS or name in self._scalars or key in CATALOGUE:
+                self._scalars.add(step, time, {name: value})
         for key, values in record.layers.items():
-            self._by_layer.hold(step, time, {tracker_name(key, layer): each for layer, each in self._few(key, values)})
+            self._by_layer.add(
+                step, time, {tracker_name(key, layer): each for layer, each in self._select_layers(key, values)}
+            )
         rows = []
-        if self._allowance.is_open(time):
-            rows = _as_rows([*self._scalars.release(), *self._by_layer.release()])
-            self._allowance.spend(len(rows), sum(len(row.values) for row in rows))
+        if self._limiter.allows(time):
+            rows = _as_rows([*self._scalars.take_due(), *self._by_layer.take_due()])
+            self._limiter.spend(len(rows), sum(len(row.values) for row in rows))
         return [*rows, Row(step, time, alerts=record.alerts)] if record.alerts else rows
 
-    def rest(self) -> list[Row]:
-        """What is still held, so that every curve ends at its true last point."""
-        return _as_rows([*self._scalars.rest(), *self._by_layer.rest()])
+    def take_remaining(self) -> list[Row]:
+        """The rows still held back, so that every curve ends at its true last point."""
+        return _as_rows([*self._scalars.take_remaining(), *self._by_layer.take_remaining()])
 
-    def _few(self, key: str, values: Mapping[str, float]) -> Iterator[tuple[str, float]]:
-        """A deep model is shown by evenly spaced layers, and by its largest value, so that no spike is missed."""
-        if len(values) <= _MOST_LAYERS and key not in self._chosen:
+    def _select_layers(self, key: str, values: Mapping[str, float]) -> Iterator[tuple[str, float]]:
+        """Every layer of a small model. Of a deep one, evenly spaced layers and the maximum, which shows any spike."""
+        if len(values) <= _MAX_LAYERS and key not in self._selected:
             yield from values.items()
         elif values:
-            if key not in self._chosen:
+            if key not in self._selected:
                 names = [name for name in self._layers if name in values]
-                self._chosen[key] = [names[at * (len(names) - 1) // (_SOME_LAYERS - 1)] for at in range(_SOME_LAYERS)]
-            yield from ((name, values[name]) for name in self._chosen[key] if name in values)
+                self._selected[key] = [
+                    names[at * (len(names) - 1) // (_SAMPLED_LAYERS - 1)] for at in range(_SAMPLED_LAYERS)
+                ]
+            yield from ((name, values[name]) for name in self._selected[key] if name in values)
             yield ALL_LAYERS_MAX, _largest(values.values())
 
 

@@ -1,4 +1,4 @@
-"""Carries a run to a tracker: during training, after an outage, and for `deepseed sync`."""
+"""Uploads a run to a tracker: during training, after an outage, and for `deepseed sync`."""
 
 from __future__ import annotations
 
@@ -17,40 +17,46 @@ from ...runs.reader import RunReader
 from ..appendfile import DISK_TOPIC
 from ..replay import Segment, read_segments
 from .base import Tracker
-from .rate_limit import Allowance, Backoff
-from .record_source import Feed
-from .rows import Row, Sampler
-from .sync_state import Ledger
+from .rate_limit import Backoff, RateLimiter
+from .record_source import RecordSource
+from .rows import Row, RowSampler
+from .sync_state import SyncState
 
-_BATCH_VALUES = 1000
+_BATCH_VALUES = 1000  # MLflow's limit for one request
 _BATCH_ROWS = 50
-_LAST_TRIES = 3
-_LEAST_FOR_CHARTS_S = 2.0
+_FINAL_ATTEMPTS = 3  # consecutive failures after which `finish` gives up
+_CHARTS_MARGIN_S = 2.0  # no chart is started this close to the deadline, since drawing takes seconds
 
 
-class _Stream:
-    """One segment on its way. The records that were sent before pass the sampler too, so it thins as it did then."""
+class SegmentUpload:
+    """The queue of rows still to be sent for one run log segment.
 
-    def __init__(self, number: int, feed: Feed, sampler: Sampler) -> None:
-        self.number, self.feed = str(number), feed
-        self.rows: deque[tuple[int, Row]] = deque()  # each with the place of the record that released it
-        self.drained = False
+    Records that an earlier upload sent also pass through the sampler, and their rows are discarded. That puts the
+    sampler in the same state as before, so a resumed upload sends exactly the missing points.
+    """
+
+    def __init__(self, number: int, source: RecordSource, sampler: RowSampler) -> None:
+        self.number, self.source = str(number), source
+        self.rows: deque[tuple[int, Row]] = deque()  # each with the position of the record that produced it
+        self.drained = False  # whether the segment has ended and all its rows have been queued
         self._sampler = sampler
 
     def fill(self, already_sent: int) -> None:
+        """Read records until a batch of rows is queued, skipping the rows of the first ``already_sent`` records."""
         while not self.drained and len(self.rows) < _BATCH_ROWS:
-            ended, before = self.feed.ended, self.feed.taken
-            for place, record in self.feed.take():
-                rows = self._sampler.take(record)
-                if place > already_sent:
-                    self.rows.extend((place, row) for row in rows)
-            if self.feed.taken == before:
+            ended, before = self.source.ended, self.source.taken
+            for position, record in self.source.take():
+                rows = self._sampler.sample(record)
+                if position > already_sent:
+                    self.rows.extend((position, row) for row in rows)
+            if self.source.taken == before:
                 if ended:
-                    self.rows.extend((before + 1, row) for row in self._sampler.rest())
+                    self.rows.extend((before + 1, row) for row in self._sampler.take_remaining())
                     self.drained = True
                 return
 
-    def batch(self) -> list[Row]:
+    def next_batch(self) -> list[Row]:
+        """The rows for the next request. They stay queued until the caller removes them."""
         rows: list[Row] = []
         values = 0
         for _, row in self.rows:
@@ -61,16 +67,21 @@ class _Stream:
         return rows
 
     @property
-    def done(self) -> int:
-        """Records whose rows have all gone."""
-        return self.rows[0][0] - 1 if self.rows else self.feed.taken
+    def records_done(self) -> int:
+        """The number of records whose rows have all been sent."""
+        return self.rows[0][0] - 1 if self.rows else self.source.taken
 
 
-class Courier:
-    """Used by one thread. Its faults go to the guard, and the latest is in ``fault``."""
+class TrackerUploader:
+    """Sends a run's unsent segments to a tracker in order, with rate limiting, retries and saved progress.
 
-    def __init__(self, tracker: Tracker, meta: Mapping[str, Any], guard: Guard, live: Feed | None = None) -> None:
-        """``live`` has the records of the segment that ``meta`` heads. Without it, this is about a stored run."""
+    Only one thread may use an uploader. Errors go to the guard, and the latest one is described in ``fault``.
+    """
+
+    def __init__(
+        self, tracker: Tracker, meta: Mapping[str, Any], guard: Guard, live: RecordSource | None = None
+    ) -> None:
+        """``live`` supplies the segment being written, which ``meta`` describes. It is None for a stored run."""
         self.fault: str | None = None
         self.values_sent = 0
         self._tracker, self._guard, self._live = tracker, guard, live
@@ -78,76 +89,86 @@ class Courier:
         self._segments = read_segments(self._directory)
         number = 0
         if live is not None and self._segments and self._segments[-1].meta.get("started") == meta.get("started"):
-            live.follow(self._segments[-1])
+            live.set_segment(self._segments[-1])
             number = self._segments.pop().number
         starts = [each for each in (*(segment.meta for segment in self._segments), meta) if "started" in each]
         self._meta = {**(starts[-1] if starts else {}), **meta}
-        self._ledger_path = self._directory / f"deepseed-{tracker.key}.json"
-        if not hasattr(tracker, "ledger"):
-            birth = f"{starts[0]['started']} {starts[0].get('log_dir')}" if starts else str(self._directory)
-            tracker.ledger = Ledger.load(self._ledger_path, hashlib.sha256(birth.encode()).hexdigest()[:16])
+        self._state_path = self._directory / f"deepseed-{tracker.key}.json"
+        if not hasattr(tracker, "sync_state"):
+            origin = f"{starts[0]['started']} {starts[0].get('log_dir')}" if starts else str(self._directory)
+            tracker.sync_state = SyncState.load(self._state_path, hashlib.sha256(origin.encode()).hexdigest()[:16])
         tracker.guard = guard
-        self._saved = copy.deepcopy(tracker.ledger)
-        self._live_stream = None if live is None else _Stream(number, live, Sampler(meta["layers"], tracker.limits))
-        self._streams: deque[_Stream] = deque()
-        self._opened = self._needless = self._has_alerts = False
-        self._pace: Allowance | None = None
+        self._saved_state = copy.deepcopy(tracker.sync_state)
+        self._live_upload = (
+            None if live is None else SegmentUpload(number, live, RowSampler(meta["layers"], tracker.sampling_limits))
+        )
+        self._uploads: deque[SegmentUpload] = deque()
+        self._opened = self._already_synced = self._alerts_pending = False
+        self._limiter: RateLimiter | None = None
         self._rows_backoff, self._files_backoff = Backoff(), Backoff()
         self._reader = RunReader(self._directory)
 
     @property
     def unsent(self) -> int:
-        """Records that the tracker lacks. The last points of a segment count as one."""
-        streams = list(self._streams) if self._opened else [self._live_stream] if self._live_stream else []
-        sent = self._tracker.ledger.sent
-        return sum(max(each.feed.total - sent.get(each.number, 0), bool(each.rows)) for each in streams)
+        """The number of records that the tracker lacks. A segment's final held-back points count as one."""
+        uploads = list(self._uploads) if self._opened else [self._live_upload] if self._live_upload else []
+        sent = self._tracker.sync_state.sent
+        return sum(max(each.source.total - sent.get(each.number, 0), bool(each.rows)) for each in uploads)
 
     @property
-    def is_current(self) -> bool:
-        """Whether the tracker answers, and no row waits for it."""
-        return self._opened and not self._rows_backoff.failures and not any(each.rows for each in self._streams)
+    def is_up_to_date(self) -> bool:
+        """Whether the tracker is responding and no row is waiting to be sent."""
+        return self._opened and not self._rows_backoff.failures and not any(each.rows for each in self._uploads)
 
-    def deliver(self, stop: Callable[[], bool] = lambda: False) -> None:
-        """Send what there is, as far as the pace and the back-off allow."""
-        if self._try(self._rows_backoff, self._send_rows, stop) and self._has_alerts:
-            self._try(self._files_backoff, self._annotate)
+    def upload_pending(self, stop: Callable[[], bool] = lambda: False) -> None:
+        """Send the waiting rows and alerts, as far as the rate limit and the back-off allow, or until ``stop()``."""
+        if self._attempt(self._rows_backoff, self._send_rows, stop) and self._alerts_pending:
+            self._attempt(self._files_backoff, self._upload_alerts)
 
     def tick(self) -> None:
+        """Call `Tracker.tick` if the tracker is open."""
         if self._opened:
-            self._try(self._rows_backoff, self._tracker.tick)
+            self._attempt(self._rows_backoff, self._tracker.tick)
 
-    def draw(self, deadline: float = math.inf) -> bool:
-        """Whether the tracker has the charts of all that was sent."""
-        return self._try(self._files_backoff, self._draw, deadline) and self._tracker.ledger.drawn == self._sent_in_all
+    def upload_charts(self, deadline: float = math.inf) -> bool:
+        """Upload the charts if they are out of date, and return whether they cover every record sent."""
+        return (
+            self._attempt(self._files_backoff, self._upload_charts, deadline)
+            and self._tracker.sync_state.drawn == self._records_sent
+        )
 
-    def complete(self, deadline: float, failed: bool | None, charts: bool = True) -> bool:
-        """Send all that is left and close, and say if that worked. ``failed`` is None if the run's state is to stay."""
+    def finish(self, deadline: float, failed: bool | None, charts: bool = True) -> bool:
+        """Send everything that is left by ``deadline`` and close the tracker. Returns whether all of it arrived.
+
+        ``failed`` sets the run's final status. None leaves the status unchanged.
+        """
         if self._live is not None:
             self._live.ended = True
         self._rows_backoff.reset()
         self._files_backoff.reset()
         while time.monotonic() < deadline:
-            self.deliver(lambda: time.monotonic() >= deadline)
-            if self._needless:
+            self.upload_pending(lambda: time.monotonic() >= deadline)
+            if self._already_synced:
                 return True
-            if (self._opened and not self._streams) or self._rows_backoff.failures >= _LAST_TRIES:
+            if (self._opened and not self._uploads) or self._rows_backoff.failures >= _FINAL_ATTEMPTS:
                 break
             time.sleep(0.1)
         if not self._opened:
             return False
-        whole = not self._streams and not self._has_alerts
-        if failed is not None and self._rows_backoff.failures < _LAST_TRIES:
-            whole &= self._try(Backoff(), self._tracker.conclude, failed)
-        if charts and not self._streams:
-            whole &= self.draw(deadline - _LEAST_FOR_CHARTS_S)
-        return self._try(Backoff(), self._tracker.close) and whole
+        complete = not self._uploads and not self._alerts_pending
+        if failed is not None and self._rows_backoff.failures < _FINAL_ATTEMPTS:
+            complete &= self._attempt(Backoff(), self._tracker.set_final_status, failed)
+        if charts and not self._uploads:
+            complete &= self.upload_charts(deadline - _CHARTS_MARGIN_S)
+        return self._attempt(Backoff(), self._tracker.close) and complete
 
-    def _try(self, backoff: Backoff, work: Callable[..., object], *args: Any) -> bool:
+    def _attempt(self, backoff: Backoff, work: Callable[..., object], *args: Any) -> bool:
+        """Run ``work`` unless ``backoff`` says to wait, and return whether it ran and succeeded."""
         if not backoff.is_due(time.monotonic()):
             return False
-        topic = f"sending to {self._tracker.title}, which is tried again from the run log,"
+        topic = f"sending to {self._tracker.display_name}, which is tried again from the run log,"
         fault = self._guard.attempt(topic, work, *args, hold=True)
-        self._save()
+        self._save_state()
         if fault is None:
             backoff.reset()
         else:
@@ -155,83 +176,90 @@ class Courier:
             backoff.fail(time.monotonic())
         return fault is None
 
-    def _save(self) -> None:
-        if self._tracker.ledger != self._saved:
-            self._saved = copy.deepcopy(self._tracker.ledger)
-            self._guard.attempt(DISK_TOPIC, self._saved.save, self._ledger_path, hold=True)
+    def _save_state(self) -> None:
+        if self._tracker.sync_state != self._saved_state:
+            self._saved_state = copy.deepcopy(self._tracker.sync_state)
+            self._guard.attempt(DISK_TOPIC, self._saved_state.save, self._state_path, hold=True)
 
     def _open(self) -> None:
-        self._tracker.locate(stored=self._live is None)
+        self._tracker.resolve_destination(stored=self._live is None)
         if self._live is None and self._has_everything():
-            self._needless = True
+            self._already_synced = True
             return
         self._tracker.open(self._meta)
-        self._pace = None if self._tracker.pace is None else Allowance(self._tracker.pace)
-        stored = [stream for stream in map(self._stored, self._segments) if stream is not None]
-        self._streams = deque(stored + ([self._live_stream] if self._live_stream else []))
-        if self._live_stream is not None:  # with no run log, every opening has the number 0
-            self._tracker.ledger.sent.pop(self._live_stream.number, None)
+        self._limiter = None if self._tracker.upload_limits is None else RateLimiter(self._tracker.upload_limits)
+        stored = [upload for upload in map(self._stored_upload, self._segments) if upload is not None]
+        self._uploads = deque(stored + ([self._live_upload] if self._live_upload else []))
+        if self._live_upload is not None:  # without a run log, every live segment has the number 0
+            self._tracker.sync_state.sent.pop(self._live_upload.number, None)
         self._opened = True
 
     def _has_everything(self) -> bool:
-        return self._tracker.ledger.drawn == self._sent_in_all and not any(map(self._stored, self._segments))
+        return self._tracker.sync_state.drawn == self._records_sent and not any(
+            map(self._stored_upload, self._segments)
+        )
 
-    def _stored(self, segment: Segment) -> _Stream | None:
-        ended = self._tracker.ledger.ended.get(str(segment.number))
+    def _stored_upload(self, segment: Segment) -> SegmentUpload | None:
+        """The upload of an earlier segment, or None if that segment has been sent in full."""
+        ended = self._tracker.sync_state.ended.get(str(segment.number))
         if ended is not None and (self._live is not None or ended >= segment.count()):
             return None
-        return _Stream(segment.number, Feed(segment), Sampler(segment.meta.get("layers", ()), self._tracker.limits))
+        return SegmentUpload(
+            segment.number,
+            RecordSource(segment),
+            RowSampler(segment.meta.get("layers", ()), self._tracker.sampling_limits),
+        )
 
     def _send_rows(self, stop: Callable[[], bool]) -> None:
         if not self._opened:
             self._open()
-        ledger = self._tracker.ledger
-        while self._streams and not stop():
-            stream = self._streams[0]
-            stream.fill(ledger.sent.get(stream.number, 0))
-            if batch := stream.batch():
-                if self._pace is not None and not self._pace.is_open(time.monotonic()):
+        sync_state = self._tracker.sync_state
+        while self._uploads and not stop():
+            upload = self._uploads[0]
+            upload.fill(sync_state.sent.get(upload.number, 0))
+            if batch := upload.next_batch():
+                if self._limiter is not None and not self._limiter.allows(time.monotonic()):
                     return
-                self._send(stream, batch)
-            ledger.sent[stream.number] = max(stream.done, ledger.sent.get(stream.number, 0))
-            if stream.drained and not stream.rows:
-                ledger.ended[stream.number] = stream.feed.total
-                self._streams.popleft()
+                self._send(upload, batch)
+            sync_state.sent[upload.number] = max(upload.records_done, sync_state.sent.get(upload.number, 0))
+            if upload.drained and not upload.rows:
+                sync_state.ended[upload.number] = upload.source.total
+                self._uploads.popleft()
             elif not batch:
                 return
-            self._save()
+            self._save_state()
 
-    def _send(self, stream: _Stream, batch: list[Row]) -> None:
+    def _send(self, upload: SegmentUpload, batch: list[Row]) -> None:
         self._tracker.send(batch)
         self._rows_backoff.reset()
         values = sum(len(row.values) for row in batch)
         self.values_sent += values
-        self._has_alerts |= any(row.alerts for row in batch)
-        if self._pace is not None:
-            self._pace.spend(len(batch), values)
+        self._alerts_pending |= any(row.alerts for row in batch)
+        if self._limiter is not None:
+            self._limiter.spend(len(batch), values)
         for _ in batch:
-            stream.rows.popleft()
+            upload.rows.popleft()
 
     def _history(self) -> History:
         if self._directory.is_dir():
             self._reader.refresh()
         return self._reader.history
 
-    def _annotate(self) -> None:
-        self._tracker.annotate(self._history)
-        self._has_alerts = False
+    def _upload_alerts(self) -> None:
+        self._tracker.upload_alerts(self._history)
+        self._alerts_pending = False
 
     @property
-    def _sent_in_all(self) -> int:
-        return sum(self._tracker.ledger.sent.values())
+    def _records_sent(self) -> int:
+        return sum(self._tracker.sync_state.sent.values())
 
-    def _draw(self, deadline: float) -> None:
-        if self._tracker.ledger.drawn == self._sent_in_all or time.monotonic() >= deadline:
+    def _upload_charts(self, deadline: float) -> None:
+        if self._tracker.sync_state.drawn == self._records_sent or time.monotonic() >= deadline:
             return
         history = self._history()
         if len(history.times):
-            self._tracker.annotate(lambda: history)
-            for _ in self._tracker.draw(self._directory.name, history):
+            self._tracker.upload_alerts(lambda: history)
+            for _ in self._tracker.upload_charts(self._directory.name, history):
                 if time.monotonic() >= deadline:
                     return
-        self._tracker.ledger.drawn = self._sent_in_all
+        self._tracker.sync_state.drawn = self._records_sent

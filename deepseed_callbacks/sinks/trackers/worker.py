@@ -1,4 +1,4 @@
-"""A tracker's thread during training."""
+"""Runs a tracker's upload on a background thread during training."""
 
 from __future__ import annotations
 
@@ -15,150 +15,160 @@ from ...core.metadata import RunMetadata
 from ...core.schema import Record
 from ..worker import SinkWorker
 from .base import Tracker
-from .record_source import Feed
-from .uploader import Courier
+from .record_source import RecordSource
+from .uploader import TrackerUploader
 
-_SEND_EVERY_S = 3.0
-_FIRST_CHARTS_S = 60.0
-_CHARTS_SHARE = 0.2  # of the overhead budget
-_CHARTS_SPACING = 0.1  # of the time so far, so that a long run does not pile up images
-_LAST_CALL_S = 14.0
-_LAST_RECORDS_S = 5.0  # of the last call, for the run log to pass on what it holds
+_UPLOAD_INTERVAL_S = 3.0  # between uploads, so that one request carries many steps
+_FIRST_CHARTS_S = 60.0  # until the first charts, and the shortest time between two uploads of them
+_CHARTS_SHARE = 0.2  # the share of the overhead budget that drawing charts may take
+_CHARTS_SPACING = (
+    0.1  # least gap between charts, as a share of the run so far, so that a long run does not pile up images
+)
+_FINAL_UPLOAD_S = 14.0  # the longest that the user's `run.finish()` waits for the remaining records and charts
+_PIPELINE_WAIT_S = 5.0  # the part of that wait in which the pipeline hands over the steps that it still holds
 
 
-class Relay(SinkWorker):
-    """Has no inbox to overflow: what it has not kept up with, it reads from the run log."""
+class TrackerWorker(SinkWorker):
+    """Finds the tracker's run, and decides when rows and charts are uploaded.
+
+    Unlike `SinkWorker`, it drops nothing when it falls behind: it reads the missed records from the run log.
+    """
 
     def __init__(
         self,
-        sink: Tracker,
+        tracker: Tracker,
         meta: Mapping[str, Any],
         guard: Guard,
         metadata: RunMetadata,
         catch_up: Callable[[float], None],
     ) -> None:
-        """``catch_up`` is a method that waits, some seconds at most, for all ended steps to be sent here."""
-        super().__init__(sink, meta, guard, metadata)
-        self._catch_up = weakref.WeakMethod(catch_up)  # the tracker keeps this relay, and outlives the run
-        self._tracker = sink
-        self._feed = Feed()
-        self._courier: Courier | None = None
-        self._is_annex = meta["first_step"] is None
-        self._decided = self._is_annex  # until a step has ended, the user may yet open the run
-        self._last_step = math.inf  # that had ended when the user ended the tracker's run
-        self._owed = 0  # the records up to that step
+        """``catch_up(seconds)`` is a bound method that waits until all ended steps have been passed to `send`."""
+        super().__init__(tracker, meta, guard, metadata)
+        self._catch_up = weakref.WeakMethod(catch_up)  # weak: the tracker refers to this worker, and outlives the run
+        self._tracker = tracker
+        self._source = RecordSource()
+        self._uploader: TrackerUploader | None = None
+        self._is_post_run = meta["first_step"] is None  # whether this only adds metrics to a closed run
+        self._destination_known = self._is_post_run  # until the first step ends, the user may still open a run
+        self._last_step = math.inf  # the last step before the user finished the tracker's run
+        self._records_due = 0  # the number of records up to `_last_step`
         self._deadline = math.inf
-        self._called = False
+        self._user_run_ending = False
         self._completed = threading.Event()
-        self._whole = False
-        self._started = self._send_at = time.monotonic()
-        self._draw_at = self._started + _FIRST_CHARTS_S
-        sink.guard, sink.last_call = guard, self._last_call
-        self._look()
+        self._uploaded_all = False
+        self._created_at = self._upload_at = time.monotonic()
+        self._charts_at = self._created_at + _FIRST_CHARTS_S
+        tracker.guard, tracker.send_remaining = guard, self._send_remaining
+        self._find_active_run()
 
     @property
-    def wanted(self) -> bool:
-        return self._tracker.joined or (self._tracker.named and self._decided)
+    def has_run(self) -> bool:
+        """Whether there is a run to send to: the user's, or one that DeepSeed is to create."""
+        return self._tracker.in_user_run or (self._tracker.may_create_run and self._destination_known)
 
     @property
     def unfinished(self) -> int:
-        if not self.wanted:
+        """The number of records that the tracker should have and lacks."""
+        if not self.has_run:
             return 0
-        if self._courier is None:
-            return self._owed
-        too_late = self._owed - self._feed.taken
-        return max(self._courier.unsent, too_late) + self._feed.lost
+        if self._uploader is None:
+            return self._records_due
+        too_late = self._records_due - self._source.taken
+        return max(self._uploader.unsent, too_late) + self._source.lost
 
     def send(self, record: Record, size: int) -> None:
-        if self._tracker.joined or self._tracker.named:
-            self._feed.add(record, size)
+        if self._tracker.in_user_run or self._tracker.may_create_run:
+            self._source.add(record, size)
         else:
-            self._feed.skip(1)
-        self._owed += record.step <= self._last_step
+            self._source.skip(1)
+        self._records_due += record.step <= self._last_step
 
     def wake(self) -> None:
-        if self.wanted:
+        if self.has_run:
             super().wake()
 
     def at_step_end(self, step: int) -> None:
+        """Called on the training thread. A tracker that may create a run stops searching after the first step."""
         self._tracker.step = step
-        if not self._tracker.settled:
-            self._look()
-            self._tracker.settled |= self._tracker.named
-        self._decided = True
+        if not self._tracker.search_done:
+            self._find_active_run()
+            self._tracker.search_done |= self._tracker.may_create_run
+        self._destination_known = True
 
-    def _look(self) -> None:
+    def _find_active_run(self) -> None:
         tracker = self._tracker
-        if not (tracker.settled or self._is_annex):
-            fault = self._guard.attempt(f"looking for the {tracker.title} run", tracker.look)
-            tracker.settled |= tracker.joined or fault is not None
+        if not (tracker.search_done or self._is_post_run):
+            fault = self._guard.attempt(f"looking for the {tracker.display_name} run", tracker.find_active_run)
+            tracker.search_done |= tracker.in_user_run or fault is not None
 
     def finish(self, deadline: float) -> None:
+        """Ask the thread to send what is left and end by ``deadline``, on `time.monotonic`."""
         self._deadline = min(self._deadline, deadline)
-        self._tracker.hosts = ()  # they can lead to the model, and the tracker outlives the run
-        self._decided |= self._feed.total > 0
+        self._tracker.framework_loggers = ()  # they can keep the model alive, and the tracker outlives the run
+        self._destination_known |= self._source.total > 0
         self.stop()
 
     def join(self, deadline: float) -> bool:
-        """Always true, since it says itself what is unsent and how to send it."""
+        """Wait until ``deadline``. Always True, because this warns about unsent records itself, with the remedy."""
         super().join(deadline)
-        title, unsent = self._tracker.title, self.unfinished
+        display_name, unsent = self._tracker.display_name, self.unfinished
         if unsent:
             self._metadata.count_dropped(self.name, unsent)
-        if unsent or (self.wanted and self._feed.total and not self._whole):
-            lacking = f"{unsent} records are unsent" if unsent else "the last charts are unsent"
+        if unsent or (self.has_run and self._source.total and not self._uploaded_all):
+            missing = f"{unsent} records are unsent" if unsent else "the last charts are unsent"
             command = f"deepseed sync {shlex.quote(self._meta['log_dir'])} --to {self._tracker.key}"
-            self._guard.warn(f"{title} did not get the whole run: {lacking}. To send them: {command}", command)
+            self._guard.warn(f"{display_name} did not get the whole run: {missing}. To send them: {command}", command)
         return True
 
-    def _last_call(self) -> None:
-        """On the user's thread, as it ends its run."""
-        deadline = time.monotonic() + _LAST_CALL_S
+    def _send_remaining(self) -> None:
+        """Upload everything now, and wait for it. Called on the user's thread as it finishes the tracker's run."""
+        deadline = time.monotonic() + _FINAL_UPLOAD_S
         if not self._stopping and (catch_up := self._catch_up()) is not None:
-            catch_up(_LAST_RECORDS_S)
+            catch_up(_PIPELINE_WAIT_S)
         self._last_step = self._tracker.step
         if self._thread.is_alive():
-            self._deadline, self._called = min(self._deadline, deadline), True
+            self._deadline, self._user_run_ending = min(self._deadline, deadline), True
             self.wake()
             self._completed.wait(deadline - time.monotonic())
 
     def begin(self) -> None:
         """Wait to learn whose run it is. The import and the opening then count as start-up, not as a step's cost."""
-        while not (self.wanted or self._stopping):
+        while not (self.has_run or self._stopping):
             self._wake.wait(self._period_s)
         self.handle([])
 
     def handle(self, items: list[Record]) -> None:
-        if self.wanted and not self._completed.is_set():
-            with self._tracker.in_use:  # an earlier opening may still be stuck in a call
-                self._guard.attempt(str(self._topic), self._turn, hold=True)
+        if self.has_run and not self._completed.is_set():
+            with self._tracker.upload_lock:  # this tracker's previous worker may still be stuck in a call
+                self._guard.attempt(str(self._topic), self._upload, hold=True)
 
     def end(self) -> None:
         self.handle([])
 
-    def _turn(self) -> None:
-        if self._tracker.gone:
+    def _upload(self) -> None:
+        if self._tracker.run_finished:
             return
-        if self._courier is None:
-            self._courier = Courier(self._tracker, self._meta, self._guard, self._feed)
-        courier = self._courier
-        if self._stopping or self._called:
-            failed = None if self._is_annex else self._metadata.snapshot().get("state") == "failed"
+        if self._uploader is None:
+            self._uploader = TrackerUploader(self._tracker, self._meta, self._guard, self._source)
+        uploader = self._uploader
+        if self._stopping or self._user_run_ending:
+            failed = None if self._is_post_run else self._metadata.snapshot().get("state") == "failed"
             try:
-                self._whole = courier.complete(self._deadline, failed, charts=not self._is_annex)
+                self._uploaded_all = uploader.finish(self._deadline, failed, charts=not self._is_post_run)
             finally:
                 self._completed.set()
             return
-        if time.monotonic() >= self._send_at:
-            self._send_at = time.monotonic() + _SEND_EVERY_S
-            courier.deliver(lambda: self._stopping or self._called)
-        courier.tick()
-        if time.monotonic() >= self._draw_at and courier.is_current:
-            self._draw(courier)
+        if time.monotonic() >= self._upload_at:
+            self._upload_at = time.monotonic() + _UPLOAD_INTERVAL_S
+            uploader.upload_pending(lambda: self._stopping or self._user_run_ending)
+        uploader.tick()
+        if time.monotonic() >= self._charts_at and uploader.is_up_to_date:
+            self._upload_charts(uploader)
 
-    def _draw(self, courier: Courier) -> None:
+    def _upload_charts(self, uploader: TrackerUploader) -> None:
+        """Upload the charts, and schedule the next upload by how much CPU time this one took."""
         cpu_s = time.thread_time()
-        courier.draw()
+        uploader.upload_charts()
         cpu_s, now = time.thread_time() - cpu_s, time.monotonic()
         budget = _CHARTS_SHARE * self._meta.get("options", {}).get("overhead_budget", 0.01)
-        self._draw_at = now + max(_FIRST_CHARTS_S, cpu_s / budget, (now - self._started) * _CHARTS_SPACING)
+        self._charts_at = now + max(_FIRST_CHARTS_S, cpu_s / budget, (now - self._created_at) * _CHARTS_SPACING)

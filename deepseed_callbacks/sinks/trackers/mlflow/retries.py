@@ -39,7 +39,7 @@ def _adapt_settings() -> None:
 
 
 @contextmanager
-def impatiently() -> Iterator[None]:
+def without_retries() -> Iterator[None]:
     """Requests inside are made once, with a short timeout, and their faults show no password."""
     from mlflow.exceptions import MlflowException
 

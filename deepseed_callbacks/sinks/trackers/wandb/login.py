@@ -1,4 +1,4 @@
-"""Finds a W&B key and its server, and never prompts."""
+"""Finds the W&B API key and checks that the server is reachable, without ever prompting the user."""
 
 from __future__ import annotations
 
@@ -14,47 +14,48 @@ from urllib.parse import urlsplit
 
 from ....core.guard import Guard
 
-SECRET = "WANDB_API_KEY"
-HOW_TO_ATTACH = (
-    f"To log online, set {SECRET}. On Kaggle, attach a secret of that name (Add-ons, Secrets) and turn the internet "
-    "on; on Colab, add it under Secrets."
+API_KEY_NAME = "WANDB_API_KEY"
+API_KEY_HINT = (
+    f"To log online, set {API_KEY_NAME}. On Kaggle, attach a secret of that name (Add-ons, Secrets) and turn the "
+    "internet on; on Colab, add it under Secrets."
 )
 
 _TIMEOUT_S = 3.0
 
 
 def _from_kaggle() -> str:
-    return str(import_module("kaggle_secrets").UserSecretsClient().get_secret(SECRET) or "")
+    return str(import_module("kaggle_secrets").UserSecretsClient().get_secret(API_KEY_NAME) or "")
 
 
 def _from_colab() -> str:
-    return str(import_module("google.colab.userdata").get(SECRET) or "")
+    return str(import_module("google.colab.userdata").get(API_KEY_NAME) or "")
 
 
 def _from_netrc(base_url: str) -> str:
-    """Where `wandb login` keeps it."""
+    """The key that `wandb login` stored."""
     entry = netrc.netrc(os.environ.get("NETRC")).authenticators(urlsplit(base_url).netloc)
     return entry[2] if entry else ""
 
 
 def find_key(base_url: str) -> str | None:
+    """The first key found in the environment, Kaggle's secrets, Colab's secrets or the netrc file."""
     sources: list[Callable[[], str]] = [
-        lambda: os.environ.get(SECRET, ""),
+        lambda: os.environ.get(API_KEY_NAME, ""),
         _from_kaggle,
         _from_colab,
         lambda: _from_netrc(base_url),
     ]
     keys: list[str] = []
     for source in sources:
-        # Each has its own exceptions for "no such secret". A strict guard holds them, and nobody asks for them.
+        # Each source has its own exception types for "no such secret". A throwaway strict guard discards them silently.
         Guard(strict=True).attempt("", lambda read: keys.append(read().strip()), source, hold=True)
         if any(keys):
             return keys[-1]
     return None
 
 
-def answers(base_url: str) -> bool:
-    """Whether the server is there. W&B's own client takes minutes to give up."""
+def server_responds(base_url: str) -> bool:
+    """Whether the server is up. This takes seconds at most, while W&B's own client retries for minutes."""
     with suppress(OSError, HTTPException, ValueError):
         try:
             urllib.request.urlopen(urllib.request.Request(base_url, method="HEAD"), timeout=_TIMEOUT_S).close()
