@@ -12,7 +12,8 @@ from typing import Any
 from ..core.guard import Guard
 from .factory import make_tracker
 from .replay import read_segments
-from .tensorboard.sink import TensorBoardSink, our_event_files, read_points
+from .tensorboard import TensorBoardSink
+from .tensorboard.event_file import event_folder, our_event_files, read_points
 from .trackers.uploader import TrackerUploader
 
 
@@ -56,7 +57,7 @@ def _rewrite_events(directory: Path) -> str:
         missing = read_points(new) - read_points(old)
         if not missing:
             return f"The event files in {directory} have it all already."
-        folder = TensorBoardSink.folder_in(directory)
+        folder = event_folder(directory)
         for path in new:
             shutil.copyfile(path, folder / path.name)
     for path in old:

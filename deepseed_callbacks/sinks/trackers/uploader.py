@@ -20,56 +20,11 @@ from .base import Tracker
 from .rate_limit import Backoff, RateLimiter
 from .record_source import RecordSource
 from .rows import Row, RowSampler
+from .segment_upload import SegmentUpload
 from .sync_state import SyncState
 
-_BATCH_VALUES = 1000  # MLflow's limit for one request
-_BATCH_ROWS = 50
 _FINAL_ATTEMPTS = 3  # consecutive failures after which `finish` gives up
 _CHARTS_MARGIN_S = 2.0  # no chart is started this close to the deadline, since drawing takes seconds
-
-
-class SegmentUpload:
-    """The queue of rows still to be sent for one run log segment.
-
-    Records that an earlier upload sent also pass through the sampler, and their rows are discarded. That puts the
-    sampler in the same state as before, so a resumed upload sends exactly the missing points.
-    """
-
-    def __init__(self, number: int, source: RecordSource, sampler: RowSampler) -> None:
-        self.number, self.source = str(number), source
-        self.rows: deque[tuple[int, Row]] = deque()  # each with the position of the record that produced it
-        self.drained = False  # whether the segment has ended and all its rows have been queued
-        self._sampler = sampler
-
-    def fill(self, already_sent: int) -> None:
-        """Read records until a batch of rows is queued, skipping the rows of the first ``already_sent`` records."""
-        while not self.drained and len(self.rows) < _BATCH_ROWS:
-            ended, before = self.source.ended, self.source.taken
-            for position, record in self.source.take():
-                rows = self._sampler.sample(record)
-                if position > already_sent:
-                    self.rows.extend((position, row) for row in rows)
-            if self.source.taken == before:
-                if ended:
-                    self.rows.extend((before + 1, row) for row in self._sampler.take_remaining())
-                    self.drained = True
-                return
-
-    def next_batch(self) -> list[Row]:
-        """The rows for the next request. They stay queued until the caller removes them."""
-        rows: list[Row] = []
-        values = 0
-        for _, row in self.rows:
-            values += len(row.values)
-            if rows and (values > _BATCH_VALUES or len(rows) == _BATCH_ROWS):
-                break
-            rows.append(row)
-        return rows
-
-    @property
-    def records_done(self) -> int:
-        """The number of records whose rows have all been sent."""
-        return self.rows[0][0] - 1 if self.rows else self.source.taken
 
 
 class TrackerUploader:
@@ -132,10 +87,7 @@ class TrackerUploader:
 
     def upload_charts(self, deadline: float = math.inf) -> bool:
         """Upload the charts if they are out of date, and return whether they cover every record sent."""
-        return (
-            self._attempt(self._files_backoff, self._upload_charts, deadline)
-            and self._tracker.sync_state.drawn == self._records_sent
-        )
+        return self._attempt(self._files_backoff, self._upload_charts, deadline) and self._charts_are_current
 
     def finish(self, deadline: float, failed: bool | None, charts: bool = True) -> bool:
         """Send everything that is left by ``deadline`` and close the tracker. Returns whether all of it arrived.
@@ -195,9 +147,7 @@ class TrackerUploader:
         self._opened = True
 
     def _has_everything(self) -> bool:
-        return self._tracker.sync_state.drawn == self._records_sent and not any(
-            map(self._stored_upload, self._segments)
-        )
+        return self._charts_are_current and not any(map(self._stored_upload, self._segments))
 
     def _stored_upload(self, segment: Segment) -> SegmentUpload | None:
         """The upload of an earlier segment, or None if that segment has been sent in full."""
@@ -253,8 +203,12 @@ class TrackerUploader:
     def _records_sent(self) -> int:
         return sum(self._tracker.sync_state.sent.values())
 
+    @property
+    def _charts_are_current(self) -> bool:
+        return self._tracker.sync_state.drawn == self._records_sent
+
     def _upload_charts(self, deadline: float) -> None:
-        if self._tracker.sync_state.drawn == self._records_sent or time.monotonic() >= deadline:
+        if self._charts_are_current or time.monotonic() >= deadline:
             return
         history = self._history()
         if len(history.times):
