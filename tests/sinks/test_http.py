@@ -49,7 +49,7 @@ def send(port, directory):
 @pytest.fixture(autouse=True)
 def _no_pauses(monkeypatch):
     monkeypatch.setattr(http, "_CLOSING_PAUSES_S", (0.0,))
-    monkeypatch.setattr(http, "_LONGEST_PAUSE_S", 0.0)
+    monkeypatch.setattr(http, "_MAX_RETRY_S", 0.0)
 
 
 def test_a_training_job_arrives_whole_with_its_late_metrics_and_without_its_token():

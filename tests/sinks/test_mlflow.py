@@ -19,9 +19,9 @@ from mlflow.environment_variables import MLFLOW_HTTP_REQUEST_MAX_RETRIES, MLFLOW
 
 from deepseed_callbacks import DeepSeedCallback, add_attention_gates, load_run
 from deepseed_callbacks.cli import main
+from deepseed_callbacks.sinks.backoff import Backoff
 from deepseed_callbacks.sinks.trackers.mlflow.retries import without_retries
 from deepseed_callbacks.sinks.trackers.mlflow.sink import valid_name
-from deepseed_callbacks.sinks.trackers.rate_limit import Backoff
 from tests.browser import chromium
 from tests.sinks import jobs
 from tests.sinks.jobs import STEPS, expected, ours, plain_loop, start
@@ -241,7 +241,7 @@ def test_outages_at_the_start_and_mid_run_hold_no_step_and_lose_nothing(
         "deepseed_callbacks.sinks.trackers.record_source._MAX_BUFFERED", 1
     )  # so the catch-up has only the run log
     attempts, durations = [], []
-    monkeypatch.setattr("deepseed_callbacks.sinks.trackers.rate_limit.Backoff.fail", _noting(attempts))
+    monkeypatch.setattr("deepseed_callbacks.sinks.backoff.Backoff.fail", _noting(attempts))
     monitor, step = start(sinks=["mlflow"], strict=False)
     arrived = lambda: [len(server.curves(run).get("deepseed_train/loss", ())) for run in server.runs()]  # noqa: E731
     for done in (5, 10):

@@ -13,9 +13,8 @@ from deepseed_callbacks.core.guard import Guard
 from deepseed_callbacks.core.schema import keys_of
 from deepseed_callbacks.sinks.trackers.base import Tracker
 from deepseed_callbacks.sinks.trackers.mlflow.sink import MLflowSink
-from deepseed_callbacks.sinks.trackers.rate_limit import Backoff
 from deepseed_callbacks.sinks.trackers.rows import RowSampler
-from deepseed_callbacks.sinks.trackers.uploader import TrackerUploader
+from deepseed_callbacks.sinks.trackers.uploader import TrackerUploader, _new_backoff
 from deepseed_callbacks.sinks.trackers.wandb.sink import _UPLOAD_LIMITS, WandbSink
 from tests.sinks.jobs import expected, plain_loop, write_log
 from tests.support import ROOT, FakeClock
@@ -135,7 +134,7 @@ def test_a_tracker_gets_the_run_even_if_the_run_log_cannot_be_written(tmp_path, 
 
 
 def test_retries_wait_twice_as_long_each_time_up_to_a_minute():
-    backoff, tries = Backoff(), []
+    backoff, tries = _new_backoff(), []
     for now in range(250):
         if backoff.is_due(now):
             tries.append(now)

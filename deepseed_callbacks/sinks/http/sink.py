@@ -23,6 +23,7 @@ from ...core.schema import Record
 from ...core.sink import Sink
 from ...core.sink_choices import check_url, url_token
 from ...runs.logformat import segments
+from ..backoff import Backoff
 
 _log = logging.getLogger("deepseed_callbacks")
 
@@ -31,7 +32,7 @@ _TIMEOUT_S = 5.0
 _FLUSH_LIMIT_S = 2.0  # of catching up at a time, so that the records waiting behind it do not pile up
 _CLOSE_LIMIT_S = 8.0
 _CLOSING_PAUSES_S = (0.3, 1.0, 2.0)
-_LONGEST_PAUSE_S = 30.0
+_FIRST_RETRY_S, _MAX_RETRY_S = 0.5, 30.0  # a server that comes back is noticed within half a minute
 
 
 class PushError(Exception):
@@ -48,21 +49,20 @@ class HttpSink(Sink):
         self._name = re.sub(r"[^A-Za-z0-9_.,=+@-]", "_", self._directory.name)[:100].strip(".,=+@-") or "run"
         self._renamed = self._warned = False
         self._sent: dict[int, int] = {}  # segment → the bytes that the server has
-        self._pause_s = self._resume_at = 0.0
+        self._backoff = Backoff(_FIRST_RETRY_S, _MAX_RETRY_S)
         self.flush()
 
     def write(self, record: Record) -> None:
         """The record is in the run log, which `flush` sends."""
 
     def flush(self) -> None:
-        if time.monotonic() < self._resume_at:
+        if not self._backoff.is_due(time.monotonic()):
             return
         try:
             self._catch_up(time.monotonic() + _FLUSH_LIMIT_S)
-            self._pause_s = 0.0
+            self._backoff.reset()
         except PushError as error:
-            self._pause_s = min(2 * self._pause_s or 0.5, _LONGEST_PAUSE_S)
-            self._resume_at = time.monotonic() + self._pause_s
+            self._backoff.fail(time.monotonic())
             if not self._warned:
                 self._warned = True
                 _log.warning("DeepSeed: %s failed (%s). It keeps trying, and will catch up.", self.topic, error)

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-_FIRST_RETRY_S = 1.0
-_MAX_RETRY_S = 60.0
-
 
 @dataclass(frozen=True)
 class Rate:
@@ -53,21 +50,3 @@ class RateLimiter:
     def spend(self, rows: int, values: int) -> None:
         self._rows.tokens -= rows
         self._values.tokens -= values
-
-
-class Backoff:
-    """Doubles the wait after each failure in a row."""
-
-    def __init__(self) -> None:
-        self.failures = 0
-        self._next = 0.0
-
-    def is_due(self, now: float) -> bool:
-        return not self.failures or now >= self._next
-
-    def fail(self, now: float) -> None:
-        self._next = now + min(_FIRST_RETRY_S * 2 ** min(self.failures, 16), _MAX_RETRY_S)
-        self.failures += 1
-
-    def reset(self) -> None:
-        self.failures = 0

@@ -15,16 +15,22 @@ from ...core.guard import Guard
 from ...runs.history import History
 from ...runs.reader import RunReader
 from ..appendfile import DISK_TOPIC
+from ..backoff import Backoff
 from ..replay import Segment, read_segments
 from .base import Tracker
-from .rate_limit import Backoff, RateLimiter
+from .rate_limit import RateLimiter
 from .record_source import RecordSource
 from .rows import Row, RowSampler
 from .segment_upload import SegmentUpload
 from .sync_state import SyncState
 
+_FIRST_RETRY_S, _MAX_RETRY_S = 1.0, 60.0  # a tracker that comes back is noticed within a minute
 _FINAL_ATTEMPTS = 3  # consecutive failures after which `finish` gives up
 _CHARTS_MARGIN_S = 2.0  # no chart is started this close to the deadline, since drawing takes seconds
+
+
+def _new_backoff() -> Backoff:
+    return Backoff(_FIRST_RETRY_S, _MAX_RETRY_S)
 
 
 class TrackerUploader:
@@ -60,7 +66,7 @@ class TrackerUploader:
         self._uploads: deque[SegmentUpload] = deque()
         self._opened = self._already_synced = self._alerts_pending = False
         self._limiter: RateLimiter | None = None
-        self._rows_backoff, self._files_backoff = Backoff(), Backoff()
+        self._rows_backoff, self._files_backoff = _new_backoff(), _new_backoff()
         self._reader = RunReader(self._directory)
 
     @property
@@ -109,10 +115,10 @@ class TrackerUploader:
             return False
         complete = not self._uploads and not self._alerts_pending
         if failed is not None and self._rows_backoff.failures < _FINAL_ATTEMPTS:
-            complete &= self._attempt(Backoff(), self._tracker.set_final_status, failed)
+            complete &= self._attempt(_new_backoff(), self._tracker.set_final_status, failed)
         if charts and not self._uploads:
             complete &= self.upload_charts(deadline - _CHARTS_MARGIN_S)
-        return self._attempt(Backoff(), self._tracker.close) and complete
+        return self._attempt(_new_backoff(), self._tracker.close) and complete
 
     def _attempt(self, backoff: Backoff, work: Callable[..., object], *args: Any) -> bool:
         """Run ``work`` unless ``backoff`` says to wait, and return whether it ran and succeeded."""
