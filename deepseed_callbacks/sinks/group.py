@@ -9,7 +9,8 @@ from ..core.guard import Guard
 from ..core.metadata import RunMetadata
 from ..core.schema import Record
 from ..core.sink import Sink
-from .factory import is_built_in, make_sinks
+from .base import BuiltInSink
+from .factory import make_sinks
 from .trackers.base import Tracker
 from .trackers.worker import TrackerWorker
 from .worker import SinkWorker
@@ -18,9 +19,9 @@ from .worker import SinkWorker
 class SinkGroup:
     """Passes a run's records to each of its sinks. Every sink has its own thread, so none can hold up another."""
 
-    def __init__(self, sinks: Sequence[Sink] = ()) -> None:
+    def __init__(self, sinks: Sequence[Sink | Tracker] = ()) -> None:
         self._sinks = sinks
-        self._workers: list[SinkWorker] = []
+        self._workers: list[SinkWorker | TrackerWorker] = []
         self._tracker_workers: list[TrackerWorker] = []
 
     @classmethod
@@ -30,7 +31,7 @@ class SinkGroup:
 
     def reopenable(self) -> SinkGroup:
         """A new group with the built-in sinks. They can be opened again after a run's end; the user's own cannot."""
-        return SinkGroup(tuple(filter(is_built_in, self._sinks)))
+        return SinkGroup([sink for sink in self._sinks if isinstance(sink, BuiltInSink | Tracker)])
 
     def prepare(
         self, meta: Mapping[str, Any], guard: Guard, metadata: RunMetadata, catch_up: Callable[[float], None]
@@ -50,7 +51,7 @@ class SinkGroup:
     @property
     def prints_alerts(self) -> bool:
         """Whether one of the sinks shows alerts on the console, so that they need not be logged too."""
-        return any(worker.name == "ConsoleSink" for worker in self._workers)
+        return any(isinstance(sink, BuiltInSink) and sink.prints_alerts for sink in self._sinks)
 
     @property
     def cpu_s(self) -> float:
@@ -76,8 +77,7 @@ class SinkGroup:
     def wake(self, urgent: bool) -> None:
         """Tell the sinks that records are waiting. Some wake only for ``urgent`` ones, and else on their own timer."""
         for worker in self._workers:
-            if urgent or not worker.patient:
-                worker.wake()
+            worker.notify(urgent)
 
     def close(self, deadline: float) -> None:
         """Wait for the sinks until ``deadline`` on `time.monotonic`, and report those that did not finish."""

@@ -28,5 +28,6 @@ def no_pauses(monkeypatch):
     """Sends and retries without their usual pauses."""
     monkeypatch.setattr("deepseed_callbacks.pipeline.metrics_worker._PERIOD_S", 0.05)
     monkeypatch.setattr("deepseed_callbacks.sinks.worker._PERIOD_S", 0.05)
+    monkeypatch.setattr("deepseed_callbacks.sinks.trackers.worker._PERIOD_S", 0.05)
     monkeypatch.setattr("deepseed_callbacks.sinks.trackers.worker._UPLOAD_INTERVAL_S", 0)
     monkeypatch.setattr("deepseed_callbacks.sinks.trackers.uploader._FIRST_RETRY_S", 0.05)

@@ -1,5 +1,6 @@
 """The upload code that both trackers share: downsampling, rate limits, back-off and catching up."""
 
+import json
 import math
 import random
 import re
@@ -127,10 +128,18 @@ def test_steps_that_a_resume_replaced_and_damaged_lines_are_not_sent(tmp_path):
 def test_a_tracker_gets_the_run_even_if_the_run_log_cannot_be_written(tmp_path, monkeypatch, warned):
     (tmp_path / "file").touch()
     tracker = MemoryTracker()
-    plain_loop(3, sinks=[tracker], log_dir=tmp_path / "file" / "run", strict=False)
+    monkeypatch.setattr("deepseed_callbacks.sinks.factory.make_tracker", lambda *_: tracker)
+    plain_loop(3, sinks=["mlflow"], log_dir=tmp_path / "file" / "run", strict=False)
     assert [step for name, step, _ in tracker.points() if name == LOSS] == [1, 2, 3]
     (warning,) = warned()
     assert "writing to the run directory failed" in warning
+
+
+def test_the_saved_progress_keeps_its_stored_keys(tmp_path):
+    directory = write_log(tmp_path / "run", [Record(1, 1.0, {"train/loss": 1.0})])
+    assert send(directory, MemoryTracker())
+    saved = json.loads((directory / "deepseed-memory.json").read_text())
+    assert set(saved) == {"identity", "place", "run_id", "ours", "details", "sent", "ended", "drawn"}
 
 
 def test_retries_wait_twice_as_long_each_time_up_to_a_minute():

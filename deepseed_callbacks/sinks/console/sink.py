@@ -8,7 +8,7 @@ from typing import Any
 
 from ...alerts.words import amount, duration, ms, size
 from ...core.schema import Record
-from ...core.sink import Sink
+from ..base import BuiltInSink
 from .output import format_alert, print_message
 from .stats import RunStats
 from .verdict import format_verdict
@@ -21,10 +21,11 @@ _BAR_WIDTH = 10  # characters
 _FLAT_LOSS_CHANGE = 0.005  # a smaller relative change between epochs is shown as flat
 
 
-class ConsoleSink(Sink):
+class ConsoleSink(BuiltInSink):
     """Prints a progress line at intervals, each alert, a summary of each epoch, and a verdict at the end."""
 
-    patient = True
+    wake_for_every_batch = False
+    prints_alerts = True
 
     def __init__(self) -> None:
         self._stats: RunStats | None = None

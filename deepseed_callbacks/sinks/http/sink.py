@@ -20,10 +20,10 @@ from typing import Any
 from urllib.parse import unquote, urlencode, urlsplit
 
 from ...core.schema import Record
-from ...core.sink import Sink
 from ...core.sink_choices import check_url, url_token
 from ...runs.logformat import segments
 from ..backoff import Backoff
+from ..base import BuiltInSink
 
 _log = logging.getLogger("deepseed_callbacks")
 
@@ -39,7 +39,7 @@ class PushError(Exception):
     """A push that did not get through."""
 
 
-class HttpSink(Sink):
+class HttpSink(BuiltInSink):
     def __init__(self, url: str) -> None:
         self._server = _Connection(check_url(url))
         self.topic = f"pushing to {self._server.origin}"

@@ -12,17 +12,17 @@ from typing import Any
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from ...core.schema import Record, tracker_name
-from ...core.sink import Sink
 from ..appendfile import DISK_TOPIC, AppendFile
+from ..base import BuiltInSink
 from ..downsampler import Downsampler, Point
 from .event_file import create_event_file, encode_event, encode_value, summary_prefix
 
 
-class TensorBoardSink(Sink):
+class TensorBoardSink(BuiltInSink):
     """Downsamples scalars and per-layer values, and writes one event for each step that has any."""
 
     topic = DISK_TOPIC
-    patient = True
+    wake_for_every_batch = False
 
     def open(self, meta: Mapping[str, Any]) -> None:
         self._file = AppendFile(partial(create_event_file, Path(meta["log_dir"])))

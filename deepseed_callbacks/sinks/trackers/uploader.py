@@ -55,7 +55,7 @@ class TrackerUploader:
         starts = [each for each in (*(segment.meta for segment in self._segments), meta) if "started" in each]
         self._meta = {**(starts[-1] if starts else {}), **meta}
         self._state_path = self._directory / f"deepseed-{tracker.key}.json"
-        if not hasattr(tracker, "sync_state"):
+        if not tracker.sync_state.identity:  # a reopened tracker keeps its state, which the disk may have refused
             origin = f"{starts[0]['started']} {starts[0].get('log_dir')}" if starts else str(self._directory)
             tracker.sync_state = SyncState.load(self._state_path, hashlib.sha256(origin.encode()).hexdigest()[:16])
         tracker.guard = guard

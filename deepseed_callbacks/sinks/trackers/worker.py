@@ -13,11 +13,12 @@ from typing import Any
 from ...core.guard import Guard
 from ...core.metadata import RunMetadata
 from ...core.schema import Record
-from ..worker import SinkWorker
+from ...core.worker import Worker
 from .base import Tracker
 from .record_source import RecordSource
 from .uploader import TrackerUploader
 
+_PERIOD_S = 3.0  # the longest that the thread sleeps when nothing wakes it
 _UPLOAD_INTERVAL_S = 3.0  # between uploads, so that one request carries many steps
 _FIRST_CHARTS_S = 60.0  # until the first charts, and the shortest time between two uploads of them
 _CHARTS_SHARE = 0.2  # the share of the overhead budget that drawing charts may take
@@ -28,7 +29,7 @@ _FINAL_UPLOAD_S = 14.0  # the longest that the user's `run.finish()` waits for t
 _PIPELINE_WAIT_S = 5.0  # the part of that wait in which the pipeline hands over the steps that it still holds
 
 
-class TrackerWorker(SinkWorker):
+class TrackerWorker(Worker[Record]):
     """Finds the tracker's run, and decides when rows and charts are uploaded.
 
     Unlike `SinkWorker`, it drops nothing when it falls behind: it reads the missed records from the run log.
@@ -43,7 +44,9 @@ class TrackerWorker(SinkWorker):
         catch_up: Callable[[float], None],
     ) -> None:
         """``catch_up(seconds)`` is a bound method that waits until all ended steps have been passed to `send`."""
-        super().__init__(tracker, meta, guard, metadata)
+        self.name = type(tracker).__name__
+        super().__init__(self.name, capacity=0, period_s=_PERIOD_S)  # records go to `_source`, and not to the inbox
+        self._meta, self._guard, self._metadata = meta, guard, metadata
         self._catch_up = weakref.WeakMethod(catch_up)  # weak: the tracker refers to this worker, and outlives the run
         self._tracker = tracker
         self._source = RecordSource()
@@ -83,9 +86,10 @@ class TrackerWorker(SinkWorker):
             self._source.skip(1)
         self._records_due += record.step <= self._last_step
 
-    def wake(self) -> None:
+    def notify(self, urgent: bool) -> None:
+        """Records are waiting."""
         if self.has_run:
-            super().wake()
+            self.wake()
 
     def at_step_end(self, step: int) -> None:
         """Called on the training thread. A tracker that may create a run stops searching after the first step."""
@@ -140,7 +144,7 @@ class TrackerWorker(SinkWorker):
     def handle(self, items: list[Record]) -> None:
         if self.has_run and not self._completed.is_set():
             with self._tracker.upload_lock:  # this tracker's previous worker may still be stuck in a call
-                self._guard.attempt(str(self._topic), self._upload, hold=True)
+                self._guard.attempt(f"the sink {self.name}", self._upload, hold=True)
 
     def end(self) -> None:
         self.handle([])
