@@ -1,6 +1,7 @@
 """Small training jobs whose frameworks log to a tracker, and what a tracker should hold of them."""
 
 import math
+import threading
 
 import torch
 
@@ -30,6 +31,11 @@ def finite(curves):
 
 def ours(curves):
     return finite({name: curve for name, curve in curves.items() if name.startswith("deepseed_")})
+
+
+def thread_names(ignoring=()):
+    """The names of the live threads, apart from those in ``ignoring``."""
+    return {thread.name for thread in threading.enumerate() if thread not in ignoring}
 
 
 def start(**options):

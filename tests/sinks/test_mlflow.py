@@ -164,6 +164,22 @@ def test_a_run_that_opens_after_the_first_steps_gets_every_step(server, no_chart
     assert list(expected(monitor.log_dir)["deepseed_train/loss"]) == list(range(1, steps + 1))
 
 
+def test_the_thread_starts_when_the_user_opens_a_run_and_sends_the_earlier_steps(server, no_charts):
+    earlier_threads = threading.enumerate()
+    monitor, step = start()
+    for _ in range(3):
+        step()
+    monitor._loop.flush()
+    assert "deepseed-MLflowSink" not in jobs.thread_names(earlier_threads)
+    mlflow.start_run()
+    step()
+    assert "deepseed-MLflowSink" in jobs.thread_names(earlier_threads)
+    monitor.close()
+    (run,) = server.runs()
+    curves = server.curves(run)
+    assert ours(curves) == expected(monitor.log_dir) and list(curves["deepseed_train/loss"]) == [1, 2, 3, 4]
+
+
 def test_auto_catches_up_on_a_run_that_opens_late(server, no_charts):
     monitor, step = start(log_dir="run")
     step()
@@ -270,9 +286,9 @@ def _noting(attempts):
 def test_a_silent_server_does_not_hold_the_exit_and_sync_then_completes_the_users_run(server, proxy, capsys, no_charts):
     source = """
         import mlflow, sys
-        import deepseed_callbacks.engine.step_monitor
+        from unittest.mock import patch
         from tests.sinks.jobs import start
-        deepseed_callbacks.engine.step_monitor.CLOSE_WAIT_S = 3
+        patch("deepseed_callbacks.engine.step_monitor.CLOSE_WAIT_S", 3).start()
         with mlflow.start_run():  # MLflow's own exit handler would wait for the server to end an open run
             monitor, step = start(log_dir="run", strict=False)
             step()

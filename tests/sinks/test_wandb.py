@@ -6,6 +6,7 @@ import math
 import os
 import subprocess
 import sys
+import threading
 import time
 import types
 from pathlib import Path
@@ -202,6 +203,22 @@ def test_awkward_tensors_arrive_as_they_are(warned):
     assert math.isnan(curves["deepseed_grad_norm/0"][1]) and ours(curves) == expected(monitor.log_dir)
     assert curves["deepseed_bf16"] == {1: 1.5} and "deepseed_empty" not in curves
     assert about_wandb(warned) == [] and Offline().points("deepseed_charts/gradient_norm", "deepseed/step")
+
+
+def test_the_thread_starts_when_the_user_opens_a_run_and_sends_the_earlier_steps(no_charts):
+    earlier_threads = threading.enumerate()
+    monitor, step = start()
+    for _ in range(3):
+        step()
+    monitor._loop.flush()
+    assert "deepseed-WandbSink" not in jobs.thread_names(earlier_threads)
+    wandb.init()
+    step()
+    assert "deepseed-WandbSink" in jobs.thread_names(earlier_threads)
+    monitor.close()
+    wandb.finish()
+    curves = Offline().curves
+    assert ours(curves) == expected(monitor.log_dir) and list(curves["deepseed_train/loss"]) == [1, 2, 3, 4]
 
 
 def test_auto_opens_no_run_and_a_disabled_wandb_is_left_alone(monkeypatch, warned):

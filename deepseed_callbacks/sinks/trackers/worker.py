@@ -32,7 +32,9 @@ _PIPELINE_WAIT_S = 5.0  # the part of that wait in which the pipeline hands over
 class TrackerWorker(Worker[Record]):
     """Finds the tracker's run, and decides when rows and charts are uploaded.
 
-    Unlike `SinkWorker`, it drops nothing when it falls behind: it reads the missed records from the run log.
+    The thread starts only once there is a run to send to, so an installed but unused tracker costs no thread. Unlike
+    `SinkWorker`, this worker drops nothing: it reads from the run log the records that came before the run was opened,
+    and those that it fell behind on.
     """
 
     def __init__(
@@ -59,6 +61,8 @@ class TrackerWorker(Worker[Record]):
         self._user_run_ending = False
         self._completed = threading.Event()
         self._uploaded_all = False
+        self._may_start = self._start_attempted = False
+        self._start_lock = threading.Lock()
         self._created_at = self._upload_at = time.monotonic()
         self._charts_at = self._created_at + _FIRST_CHARTS_S
         tracker.guard, tracker.send_remaining = guard, self._send_remaining
@@ -79,6 +83,19 @@ class TrackerWorker(Worker[Record]):
         too_late = self._records_due - self._source.taken
         return max(self._uploader.unsent, too_late) + self._source.lost
 
+    def start(self) -> None:
+        """Allow the thread to start. Called after the run log's header is written, which the uploader reads."""
+        self._may_start = True
+        self._start_if_needed()
+
+    def _start_if_needed(self) -> None:
+        """Start the thread once there is a run. Called from the pipeline's thread and from the user's."""
+        if self._may_start and not self._start_attempted and self.has_run:
+            with self._start_lock:
+                if not self._start_attempted:
+                    self._guard.attempt("starting the sinks", super().start, hold=True)
+                    self._start_attempted = True
+
     def send(self, record: Record, size: int) -> None:
         if self._tracker.in_user_run or self._tracker.may_create_run:
             self._source.add(record, size)
@@ -87,9 +104,8 @@ class TrackerWorker(Worker[Record]):
         self._records_due += record.step <= self._last_step
 
     def notify(self, urgent: bool) -> None:
-        """Records are waiting."""
-        if self.has_run:
-            self.wake()
+        """Records are waiting. A tracker is woken for them whether or not they are ``urgent``."""
+        self.wake()
 
     def at_step_end(self, step: int) -> None:
         """Called on the training thread. A tracker that may create a run stops searching after the first step."""
@@ -98,6 +114,7 @@ class TrackerWorker(Worker[Record]):
             self._find_active_run()
             self._tracker.search_done |= self._tracker.may_create_run
         self._destination_known = True
+        self._start_if_needed()
 
     def _find_active_run(self) -> None:
         tracker = self._tracker
@@ -111,6 +128,7 @@ class TrackerWorker(Worker[Record]):
         self._tracker.framework_loggers = ()  # they can keep the model alive, and the tracker outlives the run
         self._destination_known |= self._source.total > 0
         self.stop()
+        self._start_if_needed()
 
     def join(self, deadline: float) -> bool:
         """Wait until ``deadline``. Always True, because this warns about unsent records itself, with the remedy."""
@@ -130,19 +148,18 @@ class TrackerWorker(Worker[Record]):
         if not self._stopping and (catch_up := self._catch_up()) is not None:
             catch_up(_PIPELINE_WAIT_S)
         self._last_step = self._tracker.step
+        self._start_if_needed()
         if self._thread.is_alive():
             self._deadline, self._user_run_ending = min(self._deadline, deadline), True
             self.wake()
             self._completed.wait(deadline - time.monotonic())
 
     def begin(self) -> None:
-        """Wait to learn whose run it is. The import and the opening then count as start-up, not as a step's cost."""
-        while not (self.has_run or self._stopping):
-            self._wake.wait(self._period_s)
+        """The first upload imports the library and opens the run. Done here, it counts as start-up and not overhead."""
         self.handle([])
 
     def handle(self, items: list[Record]) -> None:
-        if self.has_run and not self._completed.is_set():
+        if not self._completed.is_set():
             with self._tracker.upload_lock:  # this tracker's previous worker may still be stuck in a call
                 self._guard.attempt(f"the sink {self.name}", self._upload, hold=True)
 
