@@ -80,7 +80,7 @@ class ConsoleSink(BuiltInSink):
         parts += [f"{name} {size(value)}" for name, value in stats.memory().items()]
         if (fraction := latest.get("progress/fraction")) is not None:
             budget, tokens = self._meta.get("token_budget"), latest.get("progress/tokens")
-            bar = f"[{'#' * int(fraction * _BAR):-<{_BAR_WIDTH}}] {int(fraction * 100 + 1e-9)}%"
+            bar = f"[{'#' * int(fraction * _BAR_WIDTH):-<{_BAR_WIDTH}}] {int(fraction * 100 + 1e-9)}%"
             bar += f" {amount(tokens)}/{amount(budget)} tok" if budget and tokens is not None else ""
             eta = None if stalled or fraction >= 1 else latest.get("progress/eta_s")
             parts.append(bar + ("" if eta is None else f" ETA {duration(max(round(eta), 1))}"))

@@ -42,7 +42,7 @@ class TensorBoardSink(BuiltInSink):
             self._add(self._layers[key].offer(record.step, record.time, values), key)
 
     def _add(self, points: Iterable[tuple[str, Point]], metric: str | None = None) -> None:
-        """Encode points for the next `flush`. They are named by layer if ``metric`` is given, and else by scalar key."""
+        """Encode points for the next `flush`. Their names are layers of ``metric``, or scalar keys without one."""
         prefixes, events = self._prefixes[metric], self._events
         for name, (step, wall_time, value) in points:
             if name not in prefixes:
