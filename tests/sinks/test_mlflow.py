@@ -89,6 +89,12 @@ def proxy(server, monkeypatch):
         yield proxy
 
 
+def patched_getters():
+    """The names of MLflow's settings whose `get` is not their class's."""
+    settings = (MLFLOW_HTTP_REQUEST_MAX_RETRIES, MLFLOW_HTTP_REQUEST_TIMEOUT)
+    return [setting.name for setting in settings if "get" in vars(setting)]
+
+
 def about_mlflow(warned):
     return [message for message in warned() if "MLflow" in message]
 
@@ -363,3 +369,43 @@ def test_the_users_own_requests_keep_their_retries():
         user.join()
         assert read() == (0, 10) and dict(os.environ) == environment
     assert meanwhile == [usual] == [read()] and usual[0] > 0
+
+
+def test_the_getters_are_restored_after_overlapping_monitors_and_after_a_late_evaluation(server, no_charts):
+    (first, first_step), (second, second_step) = (start(sinks=["mlflow"], log_dir=name) for name in "ab")
+    first_step()
+    second_step()
+    first.close()
+    second_step()
+    second.close()
+    assert patched_getters() == []
+    first.log({"eval/accuracy": 0.5})
+    assert patched_getters() == []
+    assert {run.info.run_name: ours(server.curves(run)) for run in server.runs()} == {n: expected(n) for n in "ab"}
+
+
+def test_a_call_still_fails_fast_after_an_overlapping_call_on_another_thread_has_ended():
+    entered, leave = threading.Event(), threading.Event()
+
+    def earlier_call():
+        with without_retries():
+            entered.set()
+            leave.wait(60)
+
+    other = threading.Thread(target=earlier_call)
+    other.start()
+    assert entered.wait(60)
+    with pytest.raises(ConnectionError), without_retries():
+        leave.set()
+        other.join()
+        assert MLFLOW_HTTP_REQUEST_MAX_RETRIES.get() == 0 and len(patched_getters()) == 2
+        raise OSError("the server is down")
+    assert patched_getters() == []
+
+
+def test_the_users_own_timeout_and_patch_are_kept(monkeypatch):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "33")
+    monkeypatch.setitem(vars(MLFLOW_HTTP_REQUEST_MAX_RETRIES), "get", lambda: 99)
+    with without_retries():
+        assert (MLFLOW_HTTP_REQUEST_MAX_RETRIES.get(), MLFLOW_HTTP_REQUEST_TIMEOUT.get()) == (0, 33)
+    assert MLFLOW_HTTP_REQUEST_MAX_RETRIES.get() == 99
