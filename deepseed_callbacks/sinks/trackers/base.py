@@ -44,6 +44,12 @@ class Tracker(ABC):
         self.sync_state = SyncState(identity="")
         self.send_remaining: Callable[[], None] = lambda: None  # uploads everything, before the user's run finishes
 
+    def attach(self) -> None:  # noqa: B027
+        """Called on the user's thread when a monitor starts to use the tracker, or reopens it for late metrics."""
+
+    def detach(self) -> None:  # noqa: B027
+        """Remove the hooks installed since `attach`. Called at the monitor's close, even if the upload has failed."""
+
     @abstractmethod
     def find_active_run(self) -> None:
         """Join the user's run if there is one. Runs on the training thread: no import, no network, nearly free."""

@@ -66,6 +66,7 @@ class TrackerWorker(Worker[Record]):
         self._created_at = self._upload_at = time.monotonic()
         self._charts_at = self._created_at + _FIRST_CHARTS_S
         tracker.guard, tracker.send_remaining = guard, self._send_remaining
+        guard.attempt(f"the sink {self.name}", tracker.attach)
         self._find_active_run()
 
     @property
@@ -133,6 +134,7 @@ class TrackerWorker(Worker[Record]):
     def join(self, deadline: float) -> bool:
         """Wait until ``deadline``. Always True, because this warns about unsent records itself, with the remedy."""
         super().join(deadline)
+        self._guard.attempt(f"the sink {self.name}", self._tracker.detach, hold=True)
         display_name, unsent = self._tracker.display_name, self.unfinished
         if unsent:
             self._metadata.count_dropped(self.name, unsent)

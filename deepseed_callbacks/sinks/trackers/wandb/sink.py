@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 import sys
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,6 +16,7 @@ from ....runs.history import History
 from ..base import Tracker, flatten_metadata
 from ..rate_limit import Limits, Rate
 from ..rows import Row
+from .hooks import ExitHandler, FinishHook
 from .run_opener import OFFLINE, RunOpener
 from .shared_rows import AXIS, SharedRows
 
@@ -26,18 +27,12 @@ _SUMMARY_EVERY_S = 30.0  # between updates of the summary of the user's run
 _UPLOAD_LIMITS = Limits(rows=Rate(350, 400), values=Rate(40_000, 35_000))
 
 
-def _close_monitors() -> None:
-    shutdown.close_all()
-
-
-def _before_wandb_exits() -> None:
-    """Exit handlers run last to first, and W&B's, which stops its service, is registered later than DeepSeed's."""
-    atexit.unregister(_close_monitors)
-    atexit.register(_close_monitors)
-
-
 def _is_framework_logger(logger: Any) -> bool:
     return any(cls.__name__ in _FRAMEWORK_LOGGERS for cls in type(logger).__mro__)
+
+
+def _is_finished(run: Any) -> bool:
+    return bool(getattr(run, "_is_finished", False))
 
 
 class WandbSink(Tracker):
@@ -56,7 +51,35 @@ class WandbSink(Tracker):
         self._latest: dict[str, Any] = {}  # values that are not yet in the run's summary
         self._summary_at = 0.0
         self._failed = False
-        self._pid = os.getpid()
+        self._attached = False
+        self._finish_hook: FinishHook | None = None
+        # Exit handlers run last to first. W&B's, which stops its service, is registered after DeepSeed's usual one, so
+        # the monitors need a later handler to close while the service still runs.
+        self._close_monitors_at_exit = ExitHandler(shutdown.close_all)
+        self._hooks_lock = threading.Lock()
+
+    def attach(self) -> None:
+        if self.in_user_run and _is_finished(self._run):  # it was finished while no hook was installed
+            self.run_finished = True
+        self._attached = True
+        self._update_hooks()
+
+    def detach(self) -> None:
+        self._attached = False
+        self._update_hooks()
+
+    def _update_hooks(self) -> None:
+        """Install the hooks that are needed now, and remove the others.
+
+        The finish hook outlasts the monitor only while rows are queued. They cannot be committed at the monitor's
+        close, because that would advance the row counter past steps that the user may still log.
+        """
+        with self._hooks_lock:
+            if self._finish_hook is not None:
+                rows_queued = self._shared_rows is not None and len(self._shared_rows) > 0
+                self._finish_hook.set_enabled(not self.run_finished and (self._attached or rows_queued))
+            # Registered second, so that at exit the monitors close before the finish hook commits their last rows.
+            self._close_monitors_at_exit.set_enabled(self._attached and (self.in_user_run or self._opener is not None))
 
     def find_active_run(self) -> None:
         if os.environ.get("WANDB_MODE") == "disabled":
@@ -68,7 +91,7 @@ class WandbSink(Tracker):
         # Lightning's public `experiment` would open a run.
         runs = [getattr(logger, name, None) for logger in self.framework_loggers for name in ("_experiment", "run")]
         for run in (*runs, getattr(wandb, "run", None)):
-            if type(run).__module__.startswith("wandb.") and not getattr(run, "_is_finished", False):
+            if type(run).__module__.startswith("wandb.") and not _is_finished(run):
                 self._join(run)
                 return
 
@@ -78,18 +101,16 @@ class WandbSink(Tracker):
             return
         self._run, self.in_user_run = run, True
         self._shared_rows = SharedRows(run, any(map(_is_framework_logger, self.framework_loggers)))
-        # `finish` often comes before our `close`, and a finished run takes nothing. W&B has no public hook for it.
-        kinds = sys.modules[type(run).__module__]
-        run._teardown_hooks.append(kinds.TeardownHook(self._run_ends, kinds.TeardownStage.EARLY))
-        atexit.register(self._run_ends)
-        _before_wandb_exits()
+        # The user often finishes the run before the monitor closes, and a finished run accepts no more data.
+        self._finish_hook = FinishHook(run, self._before_run_finishes)
+        self._update_hooks()
 
-    def _run_ends(self) -> None:
-        """On the user's thread, from `run.finish()` or at exit."""
-        if os.getpid() == self._pid and not self.run_finished:
-            atexit.unregister(self._run_ends)
+    def _before_run_finishes(self) -> None:
+        """Called on the user's thread, from `run.finish()` or at exit."""
+        if not self.run_finished:
             self.guard.attempt("sending the last rows to W&B", self._send_last_rows, hold=True)
             self.run_finished = True
+            self._update_hooks()
 
     def _send_last_rows(self) -> None:
         self.send_remaining()
@@ -102,7 +123,7 @@ class WandbSink(Tracker):
             return
         if self._opener is None:
             self._opener = RunOpener(self.guard, may_go_offline=not stored)
-            _before_wandb_exits()
+            self._update_hooks()
         self.sync_state.set_destination(self._opener.place)
 
     def open(self, meta: Mapping[str, Any]) -> None:
@@ -129,6 +150,7 @@ class WandbSink(Tracker):
             self._define_metrics(row.values)
         if self._shared_rows is not None:
             self._shared_rows.add(with_values)
+            self._update_hooks()  # an upload that overran the monitor's close can queue rows after `detach`
             self._shared_rows.advance(self.step)
             for row in with_values:
                 self._latest.update(row.values)
