@@ -10,12 +10,14 @@ import pytest
 import torch
 
 from deepseed_callbacks import Record, load_run, watch
+from deepseed_callbacks.core.sink_choices import check_url
 from deepseed_callbacks.runs import logformat
 from deepseed_callbacks.server.access import Access
 from deepseed_callbacks.server.app import Server
 from deepseed_callbacks.server.listener import listening
+from deepseed_callbacks.sinks.http import HttpSink, connection
 from deepseed_callbacks.sinks.http import sink as http
-from deepseed_callbacks.sinks.http.sink import HttpSink, PushError, check_url
+from deepseed_callbacks.sinks.http.connection import PushConnection, PushError
 from tests.support import mlp, run_python, train_step
 from tests.views.logs import append, write_run
 
@@ -94,11 +96,11 @@ def test_the_sink_catches_up_after_an_outage_with_one_warning(warned, monkeypatc
 
 
 def test_a_resumed_run_sends_only_what_the_server_lacks(monkeypatch):
-    run, posted, post = write_run(Path("run"), steps(1, 500)), [], http._Connection.post
+    run, posted, post = write_run(Path("run"), steps(1, 500)), [], PushConnection.post
     with server() as port:
         send(port, run)
         logformat.segment_path(run, 2).write_bytes(logformat.encode_header(501, {"layers": []}))
-        monkeypatch.setattr(http._Connection, "post", lambda *call: posted.append(call[2]) or post(*call))
+        monkeypatch.setattr(PushConnection, "post", lambda *call: posted.append(call[2]) or post(*call))
         send(port, run)
     assert files("served/run") == files(run) and posted == [file.splitlines(keepends=True)[0] for file in files(run)]
 
@@ -130,7 +132,7 @@ def test_a_wrong_token_is_named_and_never_shown(warned):
 
 
 def test_a_server_that_never_answers_is_given_up_on(monkeypatch):
-    monkeypatch.setattr(http, "_TIMEOUT_S", 0.05)
+    monkeypatch.setattr(connection, "_TIMEOUT_S", 0.05)
     write_run(Path("run"))
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(PushError, match="timed out"):
         send(silent.getsockname()[1], "run")
@@ -152,11 +154,11 @@ def test_a_bad_address_is_refused_without_being_repeated(address):
     assert "secret" not in str(raised.value)
 
 
-def test_it_needs_only_the_standard_library():
+def test_the_sink_imports_no_library_but_urllib3():
     result = run_python("""
-        import sys
+        import sys, urllib3
         before = set(sys.modules)
-        import deepseed_callbacks.sinks.http.sink
+        import deepseed_callbacks.sinks.http
         print({name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
     """)
     assert result.stdout.strip() == "{'deepseed_callbacks'}"

@@ -1,47 +1,40 @@
-"""Pushes the run log to `deepseed serve`, with the standard library alone.
-
-It sends the log's own bytes by offset, and not the records that it is handed. So it needs no queue, catches up after
-any outage, and a batch that is sent twice is stored once.
-"""
+"""Pushes the run log to `deepseed serve`."""
 
 from __future__ import annotations
 
-import base64
 import hashlib
-import http.client
-import json
 import logging
 import re
 import time
-import urllib.request
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlencode, urlsplit
+from urllib.parse import urlencode
 
 from ...core.schema import Record
-from ...core.sink_choices import check_url, url_token
+from ...core.sink_choices import check_url
 from ...runs.logformat import segments
 from ..backoff import Backoff
 from ..base import BuiltInSink
+from .connection import PushConnection, PushError
 
 _log = logging.getLogger("deepseed_callbacks")
 
-_BATCH_BYTES = 1 << 20
-_TIMEOUT_S = 5.0
-_FLUSH_LIMIT_S = 2.0  # of catching up at a time, so that the records waiting behind it do not pile up
-_CLOSE_LIMIT_S = 8.0
-_CLOSING_PAUSES_S = (0.3, 1.0, 2.0)
+_BATCH_BYTES = 1 << 20  # in one request, plus the rest of the last line
+_FLUSH_LIMIT_S = 2.0  # the longest that one flush sends for, so that the sink's queue of records does not fill up
+_CLOSE_LIMIT_S = 8.0  # no request starts later than this in `close`, so that it ends within the monitor's wait
+_CLOSING_PAUSES_S = (0.3, 1.0, 2.0)  # between the attempts in `close`
 _FIRST_RETRY_S, _MAX_RETRY_S = 0.5, 30.0  # a server that comes back is noticed within half a minute
 
 
-class PushError(Exception):
-    """A push that did not get through."""
-
-
 class HttpSink(BuiltInSink):
+    """Sends the run log's own bytes, by offset, and ignores the records that it is given.
+
+    It therefore needs no queue and catches up after any outage, and a batch that is sent twice is stored once.
+    """
+
     def __init__(self, url: str) -> None:
-        self._server = _Connection(check_url(url))
+        self._server = PushConnection(check_url(url))
         self.topic = f"pushing to {self._server.origin}"
 
     def open(self, meta: Mapping[str, Any]) -> None:
@@ -53,7 +46,7 @@ class HttpSink(BuiltInSink):
         self.flush()
 
     def write(self, record: Record) -> None:
-        """The record is in the run log, which `flush` sends."""
+        """Does nothing: the record is in the run log, which `flush` sends."""
 
     def flush(self) -> None:
         if not self._backoff.is_due(time.monotonic()):
@@ -84,7 +77,7 @@ class HttpSink(BuiltInSink):
             self._server.close()
 
     def _catch_up(self, deadline: float) -> bool:
-        """Whether the server now has it all."""
+        """Send batches until ``deadline``, and return whether the server has the whole run log."""
         while batch := self._next_batch():
             if time.monotonic() > deadline:
                 return False
@@ -92,17 +85,19 @@ class HttpSink(BuiltInSink):
         return True
 
     def _next_batch(self) -> tuple[int, int, bytes] | None:
+        """The segment number, offset and complete lines that the server lacks next, or None if it lacks nothing."""
         for number, path in segments(self._directory).items() if self._directory.is_dir() else ():
             offset = self._sent.get(number, 0)
             with path.open("rb") as file:
                 file.seek(offset)
-                # A header goes alone: the reply says how much the server has, from before a restart of either side.
+                # The header is sent alone. The reply says how much the server already has, as after a restart.
                 batch = (file.read(_BATCH_BYTES) if offset else b"") + file.readline()
             if batch := batch[: batch.rfind(b"\n") + 1]:
                 return number, offset, batch
         return None
 
     def _send(self, number: int, offset: int, batch: bytes) -> None:
+        """Post one batch, and act on the reply: 400 names a damaged line, and 409 a wrong offset or a taken name."""
         query = urlencode({"run": self._name, "segment": number, "offset": offset})
         status, reply = self._server.post(query, batch)
         while status == 400 and (repaired := _blank_line(batch, reply.get("line"))) != batch:
@@ -124,60 +119,8 @@ class HttpSink(BuiltInSink):
 
 
 def _blank_line(batch: bytes, number: Any) -> bytes:
-    """Spaces in place of a damaged line: the rest gets through, and every offset stays as it is."""
+    """Replace line ``number`` with spaces, so that the server accepts the other lines at their usual offsets."""
     lines = batch.split(b"\n")
     if isinstance(number, int) and 0 < number < len(lines):
         lines[number - 1] = b" " * len(lines[number - 1])
     return b"\n".join(lines)
-
-
-class _Connection:
-    """Stays open, since a TLS handshake every second would take much of the overhead budget. It follows no redirect."""
-
-    def __init__(self, url: str) -> None:
-        self._parts, self._token = urlsplit(url), url_token(url)
-        self._host = self._parts.netloc.rpartition("@")[2]
-        self._path = self._parts.path.rstrip("/").removesuffix("/api/push") + "/api/push"
-        self._open: http.client.HTTPConnection | None = None
-        self.origin = f"{self._parts.scheme}://{self._host}"
-
-    def redact(self, text: str) -> str:
-        return text.replace(self._token, "…")
-
-    def post(self, query: str, body: bytes) -> tuple[int, dict[str, Any]]:
-        reused = self._open is not None
-        headers = {"Authorization": f"Bearer {self._token}", "Content-Type": "application/x-ndjson"}
-        try:
-            self._open = self._open or self._connect()
-            self._open.request("POST", f"{self._path}?{query}", body, headers | {"User-Agent": "deepseed"})
-            with self._open.getresponse() as response:
-                status, content = response.status, response.read(1 << 16)
-                if not response.isclosed():
-                    self.close()
-        except (OSError, http.client.HTTPException) as error:
-            self.close()
-            if reused and not isinstance(error, TimeoutError):  # the other end may close an idle connection
-                return self.post(query, body)
-            raise PushError(self.redact(f"{type(error).__name__}: {error}")) from None
-        try:
-            reply = json.loads(content)
-        except ValueError:
-            reply = None
-        return status, reply if isinstance(reply, dict) else {}
-
-    def close(self) -> None:
-        if self._open is not None:
-            self._open.close()
-            self._open = None
-
-    def _connect(self) -> http.client.HTTPConnection:
-        if self._parts.scheme == "http":
-            return http.client.HTTPConnection(self._host, timeout=_TIMEOUT_S)
-        proxy = urllib.request.getproxies().get("https")
-        if not proxy or urllib.request.proxy_bypass(self._host):
-            return http.client.HTTPSConnection(self._host, timeout=_TIMEOUT_S)
-        via = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
-        connection = http.client.HTTPSConnection(via.hostname or "", via.port or 80, timeout=_TIMEOUT_S)
-        login = base64.b64encode(unquote(f"{via.username}:{via.password or ''}").encode()).decode()
-        connection.set_tunnel(self._host, headers={"Proxy-Authorization": f"Basic {login}"} if via.username else {})
-        return connection
