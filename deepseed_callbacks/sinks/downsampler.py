@@ -19,7 +19,7 @@ _SMOOTHING = 0.1  # the weight of a new value in both moving averages, which so 
 class _Series:
     """One metric's running statistics, and the candidate points of its window (the points since the last one sent)."""
 
-    __slots__ = ("broken", "count", "deviation", "last", "level", "sent_at", "spike", "spike_size", "stride")
+    __slots__ = ("count", "deviation", "last", "level", "non_finite", "sent_at", "spike", "spike_size", "stride")
 
     def __init__(self, value: float) -> None:
         self.count, self.stride = 0, 1
