@@ -20,8 +20,8 @@ from typing import Any
 
 from deepseed_callbacks.planner.config import read_spec
 from deepseed_callbacks.planner.constants import FITTED, Constants
-from deepseed_callbacks.planner.layouts import check
-from deepseed_callbacks.planner.memory import fullest_memory
+from deepseed_callbacks.planner.layouts import check_layout
+from deepseed_callbacks.planner.memory import peak_device_memory
 from deepseed_callbacks.planner.spec import Spec
 from deepseed_callbacks.planner.speed import step_time
 
@@ -119,7 +119,7 @@ def load() -> dict[str, list[Case]]:
     cases: dict[str, list[Case]] = {"memory": [], "dense": [], "MoE": []}
     for row in (*published, *sweep):
         spec = read_spec(configuration(row))
-        check(spec)
+        check_layout(spec)
         source = "nanotron sweep" if row["id"].startswith("sweep") else row["framework"]
         model = row["model"].replace("Llama-3-", "Llama-3.1-")
         if peak := _number(row, "peak_mem_gib"):
@@ -146,7 +146,7 @@ Predict = Callable[[Spec, Constants], float]
 
 
 def peak_bytes(spec: Spec, constants: Constants) -> float:
-    return fullest_memory(spec, constants).peak_bytes
+    return peak_device_memory(spec, constants).peak_bytes
 
 
 def step_s(spec: Spec, constants: Constants) -> float:
@@ -168,16 +168,16 @@ def fit(cases: Sequence[Case], predict: Predict, kind: str) -> Constants:
         )
 
     best = replace(FITTED, **{name: (low + high) / 2 for name, (low, high) in ranges.items()})
-    least, step = loss(best), 0.25
+    best_loss, step = loss(best), 0.25
     while step > 0.002:
-        before = least
+        before = best_loss
         for name, (low, high) in ranges.items():
             for sign in (1, -1):
                 value = min(high, max(low, getattr(best, name) + sign * step * (high - low)))
-                if (tried := loss(trial := replace(best, **{name: value}))) < least:
-                    best, least = trial, tried
+                if (tried := loss(trial := replace(best, **{name: value}))) < best_loss:
+                    best, best_loss = trial, tried
                     break
-        step /= 1 if least < before else 2
+        step /= 1 if best_loss < before else 2
     return best
 
 
@@ -203,7 +203,7 @@ def _report(title: str, cases: list[Case], predict: Predict, kind: str, rows: bo
     groups = {"all": cases}
     if len(published := [case for case in cases if case.source != "nanotron sweep"]) < len(cases):
         groups["without the sweep"] = published
-    judged = list(groups.values())
+    target_groups = list(groups.values())
     for model in dict.fromkeys(case.model for case in cases):
         groups[f"  {model}"] = [case for case in cases if case.model == model]
     print(f"\n{title:<26}{'runs':>6}{'median':>9}{'left out':>10}{'worst left out':>16}")
@@ -213,7 +213,7 @@ def _report(title: str, cases: list[Case], predict: Predict, kind: str, rows: bo
         print(f"{name:<26}{len(group):>6}{medians}{worst:>+16.0%}")
     for case in published if rows else ():
         print(f"    {case.name:<28}{shipped[case.name]:>+9.1%}{left_out[case.name]:>+10.1%}")
-    return max(median_error(group, found) for group in judged for found in (shipped, left_out))
+    return max(median_error(group, found) for group in target_groups for found in (shipped, left_out))
 
 
 def main() -> int:

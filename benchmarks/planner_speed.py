@@ -16,7 +16,7 @@ from typing import Any
 
 from deepseed_callbacks import plan, search_plans
 from deepseed_callbacks.planner import EXAMPLES, PlanError
-from deepseed_callbacks.planner.config import changed
+from deepseed_callbacks.planner.config import with_changes
 
 LLAMA_70B = {
     "model": {"preset": "llama3-70b"},
@@ -27,35 +27,35 @@ WIDE = dict(max_tp=16, max_pp=64, max_cp=16)
 UNLIMITED = dict(max_tp=1024, max_pp=1024, max_cp=1024, max_ep=1024, max_microbatch_sz=1024)
 
 
-def seconds(work: Callable[[], object]) -> float:
+def cpu_seconds(work: Callable[[], object]) -> float:
     started = time.process_time()
     work()
     return time.process_time() - started
 
 
-def evaluation(config: dict[str, Any]) -> float:
+def median_plan_seconds(config: dict[str, Any]) -> float:
     """The median, from the configuration to the dict. Each has a new length, so the cache cannot answer."""
-    configs = [changed(config, {"data.seqlen": 512 + 8 * step}) for step in range(300)]
-    return statistics.median(seconds(partial(lambda each: plan(each).to_dict(), each)) for each in configs)
+    configs = [with_changes(config, {"data.seqlen": 512 + 8 * step}) for step in range(300)]
+    return statistics.median(cpu_seconds(partial(lambda each: plan(each).to_dict(), each)) for each in configs)
 
 
-def refusal() -> None:
+def oversized_search() -> None:
     huge = {"data.gbs": 720_720 * 64, "hardware.num_devices": 720_720, "data.seqlen": 720_720}
     try:
-        search_plans(changed(LLAMA_70B, huge | {"model.preset": "qwen3-30b-a3b"}), **UNLIMITED)
+        search_plans(with_changes(LLAMA_70B, huge | {"model.preset": "qwen3-30b-a3b"}), **UNLIMITED)
     except PlanError:
         return
     raise AssertionError("the search was not refused")
 
 
 def main() -> int:
-    mixture = changed(LLAMA_70B, {"model.preset": "qwen3-30b-a3b"})
+    mixture = with_changes(LLAMA_70B, {"model.preset": "qwen3-30b-a3b"})
     results = [
-        ("search, 70B on 1,024 devices", seconds(partial(search_plans, LLAMA_70B)), 2.0),
-        ("the same, up to tp 16, pp 64 and cp 16", seconds(partial(search_plans, LLAMA_70B, **WIDE)), 2.0),
-        ("search, 128 experts on 1,024 devices", seconds(partial(search_plans, mixture)), None),
-        ("refusing a search", seconds(refusal), 0.5),
-        *((f"one evaluation, {name}", evaluation(config), 0.001) for name, config in EXAMPLES.items()),
+        ("search, 70B on 1,024 devices", cpu_seconds(partial(search_plans, LLAMA_70B)), 2.0),
+        ("the same, up to tp 16, pp 64 and cp 16", cpu_seconds(partial(search_plans, LLAMA_70B, **WIDE)), 2.0),
+        ("search, 128 experts on 1,024 devices", cpu_seconds(partial(search_plans, mixture)), None),
+        ("refusing a search", cpu_seconds(oversized_search), 0.5),
+        *((f"one evaluation, {name}", median_plan_seconds(config), 0.001) for name, config in EXAMPLES.items()),
     ]
     for name, took, target in results:
         verdict = "" if target is None else f"target {target * 1000:g} ms, {'met' if took < target else 'MISSED'}"

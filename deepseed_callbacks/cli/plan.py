@@ -12,10 +12,10 @@ from . import CommandError
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    Answer = tuple[Any, RenderableType]  # as JSON, and for reading
+    Output = tuple[Any, RenderableType]  # as JSON, and for reading
 
 # Flag → the field that it sets, its placeholder (None for a switch), and its help.
-_FLAGS: dict[str, tuple[str, str | None, str]] = {
+_SETTING_FLAGS: dict[str, tuple[str, str | None, str]] = {
     "--device": ("hardware.device", "NAME", "a device such as T4, or a node such as kaggle-2xT4"),
     "--devices": ("hardware.num_devices", "N", "how many devices in all"),
     "--seq-len": ("data.seqlen", "N", "tokens in a sequence, such as 4096 or 4k"),
@@ -33,7 +33,7 @@ _FLAGS: dict[str, tuple[str, str | None, str]] = {
     "--cp": ("parallelism.cp", "N", "context parallelism"),
     "--ep": ("parallelism.ep", "N", "expert parallelism"),
 }
-_LIMITS = {
+_SEARCH_FLAGS = {
     "--top": ("top_k", "K", "how many layouts to list (10)"),
     "--max-tp": ("max_tp", "N", "the largest tp to try (8)"),
     "--max-pp": ("max_pp", "N", "the largest pp to try (16)"),
@@ -58,12 +58,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
     settings = parser.add_argument_group("settings, which replace those of FILE or RUN")
     settings.add_argument("--model", metavar="NAME", help="a preset, a hub id, or the path of a config.json")
-    for flag, (field, placeholder, text) in _FLAGS.items():
-        how: dict[str, Any] = {"metavar": placeholder} if placeholder else {"action": "store_const", "const": True}
-        settings.add_argument(flag, dest=field, help=text, **how)
+    for flag, (field, placeholder, text) in _SETTING_FLAGS.items():
+        options: dict[str, Any] = {"metavar": placeholder} if placeholder else {"action": "store_const", "const": True}
+        settings.add_argument(flag, dest=field, help=text, **options)
     settings.add_argument("--set", action="append", default=[], metavar="FIELD=VALUE", help="any other field")
     limits = parser.add_argument_group("with --search")
-    for flag, (keyword, placeholder, text) in _LIMITS.items():
+    for flag, (keyword, placeholder, text) in _SEARCH_FLAGS.items():
         limits.add_argument(flag, dest=keyword, metavar=placeholder, help=text)
 
 
@@ -73,7 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
     from ..planner import PlanError
 
     try:
-        data, text = _answer(arguments)
+        data, text = _compute_output(arguments)
     except PlanError as error:
         raise CommandError(str(error)) from None
     if arguments.json:
@@ -83,16 +83,16 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _answer(arguments: argparse.Namespace) -> Answer:
+def _compute_output(arguments: argparse.Namespace) -> Output:
     from ..planner import catalogue, config_from_run
-    from ..planner.config import changed
+    from ..planner.config import with_changes
     from ..planner.files import read_mapping
     from . import plan_text
 
     if arguments.list:
-        return catalogue(), plan_text.listing(catalogue())
+        return catalogue(), plan_text.render_catalogue(catalogue())
     given = vars(arguments)
-    for flag, (keyword, _, _) in _LIMITS.items():
+    for flag, (keyword, _, _) in _SEARCH_FLAGS.items():
         if given[keyword] is not None and not arguments.search:
             raise CommandError(f"{flag} limits a search. Add --search.")
     changes, measured = _changes(arguments), None
@@ -100,9 +100,9 @@ def _answer(arguments: argparse.Namespace) -> Answer:
         meta, measured = _read_run(arguments.from_run)
         config = config_from_run(meta, changes)
     elif arguments.file:
-        config = changed(read_mapping(arguments.file), changes)
+        config = with_changes(read_mapping(arguments.file), changes)
     else:
-        config = changed({}, changes)
+        config = with_changes({}, changes)
         needed = {"--model": config["model"], "--device": config["hardware"], "--seq-len": "seqlen" in config["data"]}
         if missing := [flag for flag, present in needed.items() if not present]:
             raise CommandError(f"give a FILE, or add {' and '.join(missing)}. `deepseed plan --list` has the names.")
@@ -116,7 +116,9 @@ def _changes(arguments: argparse.Namespace) -> dict[str, Any]:
     from ..planner.models import model_section
 
     changes = {f"model.{key}": value for key, value in model_section(arguments.model).values.items()}
-    changes |= {field: value for field, _, _ in _FLAGS.values() if (value := getattr(arguments, field)) is not None}
+    changes |= {
+        field: value for field, _, _ in _SETTING_FLAGS.values() if (value := getattr(arguments, field)) is not None
+    }
     if changes.keys() & {"hardware.num_devices", "parallelism.tp", "parallelism.pp", "parallelism.cp"}:
         changes["parallelism.dp"] = None  # a file's would no longer add up
     for setting in arguments.set:
@@ -138,22 +140,22 @@ def _read_run(path: Path) -> tuple[dict[str, Any], dict[str, float]]:
     return stored.meta, measurements(stored.scalars)
 
 
-def _plan(config: dict[str, Any], measured: dict[str, float] | None) -> Answer:
+def _plan(config: dict[str, Any], measured: dict[str, float] | None) -> Output:
     from ..planner import plan
-    from ..planner.advice import remedies
+    from ..planner.remedies import remedies
     from . import plan_text
 
     result = plan(config)
     data = result.to_dict()
-    ways = [] if result.fits else remedies(config)
+    suggestions = [] if result.fits else remedies(config)
     if not result.fits:
-        data["remedies"] = [way.to_dict() for way in ways]
+        data["remedies"] = [remedy.to_dict() for remedy in suggestions]
     if measured is not None:
         data["measured"] = measured
-    return data, plan_text.breakdown(result, ways, measured)
+    return data, plan_text.render_plan(result, suggestions, measured)
 
 
-def _trace(config: dict[str, Any]) -> Answer:
+def _trace(config: dict[str, Any]) -> Output:
     from ..planner import PlanError, plan
     from ..planner.trace import trace
     from . import plan_text
@@ -162,15 +164,15 @@ def _trace(config: dict[str, Any]) -> Answer:
     try:
         result = plan(config)
     except PlanError as error:  # a model that the formulas do not cover
-        return {"trace": traced, "unavailable": {"memory": str(error)}}, plan_text.traced(traced, None)
-    return result.to_dict() | {"trace": traced}, plan_text.traced(traced, result)
+        return {"trace": traced, "unavailable": {"memory": str(error)}}, plan_text.render_trace(traced, None)
+    return result.to_dict() | {"trace": traced}, plan_text.render_trace(traced, result)
 
 
-def _search(config: dict[str, Any], given: dict[str, Any]) -> Answer:
+def _search(config: dict[str, Any], given: dict[str, Any]) -> Output:
     from ..planner import search_plans
     from . import plan_text
 
-    limits = {keyword: given[keyword] for keyword, _, _ in _LIMITS.values() if given[keyword] is not None}
+    limits = {keyword: given[keyword] for keyword, _, _ in _SEARCH_FLAGS.values() if given[keyword] is not None}
     limits.setdefault("checkpointing", given["performance.activation_checkpointing_type"])
     found = search_plans(config, **limits)
-    return [each.to_dict() for each in found], plan_text.ranking(found)
+    return [each.to_dict() for each in found], plan_text.render_search(found)

@@ -10,16 +10,16 @@ from rich.table import Table
 from rich.text import Text
 
 from ..alerts.words import amount, duration
-from ..planner.advice import Remedy
 from ..planner.frameworks import uses_deepspeed
+from ..planner.remedies import Remedy
 from ..planner.result import Plan
-from ..planner.speed import why_no_speed
-from ..planner.weights import counts
+from ..planner.speed import speed_unavailable_reason
+from ..planner.weights import parameter_counts
 from ..views.labels import format_bytes
 
-_TIGHT = 0.85
-_STATE = ("parameters", "gradients", "optimizer", "activations")
-_CAUSES = {
+_MEMORY_WARNING_FRACTION = 0.85
+_MEMORY_CATEGORIES = ("parameters", "gradients", "optimizer", "activations")
+_TIME_LABELS = {
     "tp_comm": "tensor-parallel traffic",
     "cp_comm": "context-parallel traffic",
     "ep_comm": "expert-parallel traffic",
@@ -38,16 +38,16 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     return table
 
 
-def _job(plan: Plan) -> Text:
+def _job_summary(plan: Plan) -> Text:
     spec = plan.spec
-    sizes, data, precision, layout = counts(spec.model), spec.data, spec.precision, spec.parallelism
+    sizes, data, precision, layout = parameter_counts(spec.model), spec.data, spec.precision, spec.parallelism
     parts = {"trainable": sizes.trainable, "active": sizes.active}
-    some = "".join(f", {amount(count)} {word}" for word, count in parts.items() if count != sizes.total)
+    subsets = "".join(f", {amount(count)} {word}" for word, count in parts.items() if count != sizes.total)
     degrees = [f"{key} {n}" for key in ("tp", "pp", "vpp", "cp", "ep") if (n := getattr(layout, key)) > 1]
     weights = f"{precision.params} weights" + " with fp32 masters" * precision.master_weights
     return Text.assemble(
         (f"{spec.model.name} on {spec.hardware.num_devices} x {spec.hardware.device}", "bold"),
-        f" ({amount(sizes.total)} parameters{some})\n",
+        f" ({amount(sizes.total)} parameters{subsets})\n",
         f"{data.gbs:,} x {data.seqlen:,} tokens a step, micro batch {data.microbatch_sz}, ",
         f"{', '.join([f'dp {layout.dp}', *degrees])}, ZeRO-{layout.zero_level}{' offload' * spec.optimizer.offload}\n",
         f"{precision.compute} {'autocast' if precision.autocast else 'compute'}, {weights}, ",
@@ -58,7 +58,7 @@ def _job(plan: Plan) -> Text:
 
 def _memory(plan: Plan, measured: Mapping[str, float] | None) -> Table:
     memory = plan.memory
-    largest = {part: getattr(memory, f"{part}_bytes") for part in _STATE}
+    largest = {part: getattr(memory, f"{part}_bytes") for part in _MEMORY_CATEGORIES}
     rows = [
         [part, format_bytes(largest[part]) if part in largest else "", format_bytes(nbytes)]
         for part, nbytes in memory.at_peak.items()
@@ -77,7 +77,7 @@ def _memory(plan: Plan, measured: Mapping[str, float] | None) -> Table:
 def _verdict(plan: Plan) -> Text:
     memory = plan.memory
     share = memory.peak_bytes / memory.capacity_bytes
-    word, style = ("Fits", "green") if share <= _TIGHT else ("Fits, narrowly", "yellow")
+    word, style = ("Fits", "green") if share <= _MEMORY_WARNING_FRACTION else ("Fits, narrowly", "yellow")
     if not plan.fits:
         word, style = "Does not fit", "red"
     offloaded = memory.offloaded_bytes
@@ -92,14 +92,14 @@ def _speed(plan: Plan, measured: Mapping[str, float] | None) -> list[RenderableT
     step, rate, daily = plan.step_s, plan.tokens_per_s, plan.tokens_per_day
     lines: list[RenderableType] = []
     if plan.time and step and rate and daily:
-        causes = [[_CAUSES.get(name, name), duration(s), f"{s / step:.0%}"] for name, s in plan.time.items() if s]
+        causes = [[_TIME_LABELS.get(name, name), duration(s), f"{s / step:.0%}"] for name, s in plan.time.items() if s]
         lines += [_table(["Step time", "", ""], [*causes, ["step", duration(step), ""]]), ""]
         lines.append(f"{amount(rate)} tokens/s, {amount(daily)} tokens a day, MFU {plan.mfu:.1%}")
     else:
-        lines.append(f"No step time. {why_no_speed(plan.spec)}")
-    if likely := plan.step_s_range:
+        lines.append(f"No step time. {speed_unavailable_reason(plan.spec)}")
+    if step_range := plan.step_s_range:
         lines.append(
-            f"With experts this is uncertain: expect a step of {duration(likely[0])} to {duration(likely[1])}."
+            f"With experts this is uncertain: expect a step of {duration(step_range[0])} to {duration(step_range[1])}."
         )
     if measured and "step_s" in measured:
         mfu = f", MFU {measured['mfu']:.1%}" if "mfu" in measured else ""
@@ -107,35 +107,35 @@ def _speed(plan: Plan, measured: Mapping[str, float] | None) -> list[RenderableT
     return lines
 
 
-def _remedies(ways: Sequence[Remedy]) -> list[RenderableType]:
-    if not ways:
+def _remedies(remedies: Sequence[Remedy]) -> list[RenderableType]:
+    if not remedies:
         return ["No small change would fit. Try --search, larger devices or a smaller model."]
     lines: list[RenderableType] = []
-    for way in ways:
-        memory, rate = way.plan.memory, way.plan.tokens_per_s
+    for remedy in remedies:
+        memory, rate = remedy.plan.memory, remedy.plan.tokens_per_s
         effects = [format_bytes(memory.peak_bytes), *[f"{amount(rate or 0)} tokens/s"] * bool(rate)]
         effects += [f"{format_bytes(memory.offloaded_bytes)} on the host"] * bool(memory.offloaded_bytes)
         lines.append(f"{'Or' if lines else 'The smallest change that fits'} ({', '.join(effects)}):")
-        lines += [f"  --set {field}={str(value).lower()}" for field, value in way.changes.items()]
+        lines += [f"  --set {field}={str(value).lower()}" for field, value in remedy.changes.items()]
     return lines
 
 
-def breakdown(plan: Plan, ways: Sequence[Remedy], measured: Mapping[str, float] | None) -> RenderableType:
-    advice = [] if plan.fits else _remedies(ways)
-    return Group(_job(plan), _memory(plan, measured), "", *_speed(plan, measured), _verdict(plan), *advice)
+def render_plan(plan: Plan, remedies: Sequence[Remedy], measured: Mapping[str, float] | None) -> RenderableType:
+    advice = [] if plan.fits else _remedies(remedies)
+    return Group(_job_summary(plan), _memory(plan, measured), "", *_speed(plan, measured), _verdict(plan), *advice)
 
 
-def traced(sizes: Mapping[str, int], plan: Plan | None) -> RenderableType:
+def render_trace(sizes: Mapping[str, int], plan: Plan | None) -> RenderableType:
     rows = [[key.removesuffix("_bytes"), format_bytes(nbytes)] for key, nbytes in sizes.items()]
     note = "A trace is of one device's tensors. It leaves out buckets and the allocator's slack."
     if plan is None:
         return Group(_table(["Memory per device", "traced"], rows), "", note)
     for row, key in zip(rows, sizes, strict=True):
         row.append(format_bytes(getattr(plan.memory, key)))
-    return Group(_job(plan), _table(["Memory per device", "traced", "planned"], rows), "", note, _verdict(plan))
+    return Group(_job_summary(plan), _table(["Memory per device", "traced", "planned"], rows), "", note, _verdict(plan))
 
 
-def ranking(plans: Sequence[Plan]) -> RenderableType:
+def render_search(plans: Sequence[Plan]) -> RenderableType:
     if not plans:
         return "No layout fits within these limits. Raise them, add devices, or change the global batch."
     first = plans[0].spec
@@ -160,7 +160,7 @@ def ranking(plans: Sequence[Plan]) -> RenderableType:
     return Group(title, table)
 
 
-def listing(choices: Mapping[str, Any]) -> RenderableType:
+def render_catalogue(choices: Mapping[str, Any]) -> RenderableType:
     presets = [[name, amount(preset["parameters"])] for name, preset in choices["presets"].items()]
     devices = [
         [name, format_bytes(device["capacity_bytes"]), " ".join(device["tflop_s"])]

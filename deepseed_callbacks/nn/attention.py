@@ -58,8 +58,10 @@ class GatedSelfAttention(nn.Module):
         if self.causal:
             visible = visible.expand(-1, -1, query.shape[2], -1).tril()
         # A softmax over no keys is NaN in some kernels. Such a query sees every key, and its result is dropped.
-        blind = ~visible.any(dim=-1, keepdim=True)
-        return attend(query, key, value, attn_mask=visible | blind, dropout_p=dropout).masked_fill(blind, 0.0)
+        fully_masked = ~visible.any(dim=-1, keepdim=True)
+        return attend(query, key, value, attn_mask=visible | fully_masked, dropout_p=dropout).masked_fill(
+            fully_masked, 0.0
+        )
 
     def _check(self, x: Tensor, attention_mask: Tensor | None) -> None:
         if x.dim() != 3 or x.shape[-1] != self.hidden_size:

@@ -19,7 +19,7 @@ class _GatedChild:
     """Calls the last child of the attention sub-layer, and gates what it returns."""
 
     def __init__(self, block: nn.Module, layout: Layout, x: Tensor) -> None:
-        self.child = getattr(block, layout.last)
+        self.child = getattr(block, layout.last_child)
         self.gate = getattr(block, GATE_NAME)
         self.adds_input = layout.adds_input
         self.x = x
@@ -37,7 +37,7 @@ class _GatedChild:
         return self.x + self.gate(output) * (output - self.x)
 
 
-class _StandIn:
+class _BlockProxy:
     """A block as its stock forward sees it during one call: the same, but for one gated child."""
 
     # The gated subclass has checkpointed this call already. transformers reads both names to decide on doing so.
@@ -46,43 +46,45 @@ class _StandIn:
 
     def __init__(self, block: nn.Module, layout: Layout, x: Tensor) -> None:
         self._block = block
-        setattr(self, layout.last, _GatedChild(block, layout, x))
+        setattr(self, layout.last_child, _GatedChild(block, layout, x))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._block, name)
 
 
 @cache
-def _gated_class(stock: type[nn.Module]) -> type[nn.Module]:
-    layout = layout_of(stock)
+def _gated_class(base_class: type[nn.Module]) -> type[nn.Module]:
+    layout = layout_of(base_class)
 
     def forward(self: nn.Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         assert layout is not None
-        return stock.forward(_StandIn(self, layout, hidden_states), hidden_states, *args, **kwargs)
+        return base_class.forward(_BlockProxy(self, layout, hidden_states), hidden_states, *args, **kwargs)
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _empty_gated_block, (stock,), self.__getstate__()
+        return _empty_gated_block, (base_class,), self.__getstate__()
 
     # FSDP wrapping policies and device maps find blocks by class name, so the name stays.
-    return type(stock.__name__, (stock,), {"forward": forward, "__reduce_ex__": reduce, "__module__": __name__})
+    return type(
+        base_class.__name__, (base_class,), {"forward": forward, "__reduce_ex__": reduce, "__module__": __name__}
+    )
 
 
-def _empty_gated_block(stock: type) -> nn.Module:
+def _empty_gated_block(base_class: type) -> nn.Module:
     """Pickled models refer to this function by name, since a class made at run time cannot be imported."""
-    return object.__new__(_gated_class(stock))
+    return object.__new__(_gated_class(base_class))
 
 
-def has_foreign_forward(block: nn.Module) -> bool:
+def has_patched_forward(block: nn.Module) -> bool:
     """Whether another library replaced this block's forward, which would then bypass the gate."""
     patched = vars(block).get("_old_forward", vars(block).get("forward"))
     return patched is not None and getattr(patched, "__func__", None) is not type(block).forward
 
 
-def install(block: nn.Module, gate: Gate) -> None:
+def install_gate(block: nn.Module, gate: Gate) -> None:
     """Register ``gate`` on a supported block and put it into the block's forward."""
     block.add_module(GATE_NAME, gate.train(block.training))
-    stock: type = type(block)
-    block.__class__ = _gated_class(stock)
+    base_class: type = type(block)
+    block.__class__ = _gated_class(base_class)
     # Accelerate's device hooks keep the stock forward as a bound method, and leave it behind when they are removed.
     if "_old_forward" in vars(block):
         vars(block)["_old_forward"] = type(block).forward.__get__(block)

@@ -39,7 +39,7 @@ class Checkpoint:
 
     def gate_for(self, name: str, block: nn.Module) -> Tensor | None:
         """The gate that was saved with the block called ``name``, if the block holds the weights saved beside it."""
-        saved_name = _same_block(name, self._gated_blocks)
+        saved_name = _matching_block_name(name, self._gated_blocks)
         if saved_name is None:
             return None
         for key, parameter in block.named_parameters():
@@ -78,12 +78,12 @@ def saved_gate(checkpoints: Iterable[Checkpoint], name: str, block: nn.Module) -
     return found[0] if found and all(torch.equal(gate, found[0]) for gate in found) else None
 
 
-def _same_block(name: str, saved_names: list[str]) -> str | None:
+def _matching_block_name(name: str, saved_names: list[str]) -> str | None:
     """The one saved name that ends most like ``name``: heads and wrappers change only the start of a block's name."""
     parts = ["", *name.split(".")]
     for start in range(len(parts) - 1):
-        ending = parts[start:]
-        matches = [saved for saved in saved_names if ["", *saved.split(".")][-len(ending) :] == ending]
+        suffix = parts[start:]
+        matches = [saved for saved in saved_names if ["", *saved.split(".")][-len(suffix) :] == suffix]
         if len(matches) == 1:
             return matches[0]
     return None

@@ -14,7 +14,7 @@ from torch import nn
 class Layout:
     """Where a block's self-attention sub-layer ends."""
 
-    last: str  # the last child module that the sub-layer calls
+    last_child: str  # the last child module that the sub-layer calls
     adds_input: bool  # whether the block then adds its input to that child's output (pre-norm)
 
 
@@ -56,9 +56,9 @@ _LAYOUTS = {block: layout for layout, families in _FAMILIES.items() for block in
 SUPPORTED = tuple(family for families in _FAMILIES.values() for family in families)
 
 
-def layout_of(kind: type[nn.Module]) -> Layout | None:
+def layout_of(block_class: type[nn.Module]) -> Layout | None:
     """The layout of a stock block class. None for any other, subclasses included: their forward may differ."""
-    if not kind.__module__.startswith("transformers.models."):
+    if not block_class.__module__.startswith("transformers.models."):
         return None
-    package = kind.__module__.split(".")[2]
-    return _LAYOUTS.get(kind.__name__) or _LAYOUTS.get(f"{package}.{kind.__name__}")
+    package = block_class.__module__.split(".")[2]
+    return _LAYOUTS.get(block_class.__name__) or _LAYOUTS.get(f"{package}.{block_class.__name__}")

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from .adapters import join_active_adapter
-from .blocks import has_foreign_forward, install
+from .blocks import has_patched_forward, install_gate
 from .checkpoint import gated_checkpoints, saved_gate
 from .gate import GATE_NAME, Gate
 from .layouts import SUPPORTED, layout_of
@@ -36,11 +36,11 @@ def add_attention_gates(model: Model) -> Model:
     blocks = _ungated_blocks(model)
     if not blocks:
         return model
-    gates = {name: _new_gate(block, _config(model, name).hidden_size) for name, block in blocks.items()}
-    _restore(model, gates)
+    gates = {name: _new_gate(block, _nearest_config(model, name).hidden_size) for name, block in blocks.items()}
+    _load_saved_gates(model, gates)
     for name, block in blocks.items():
-        install(block, gates[name])
-        setattr(_config(model, name), _CONFIG_FLAG, True)
+        install_gate(block, gates[name])
+        setattr(_nearest_config(model, name), _CONFIG_FLAG, True)
     join_active_adapter(model, blocks.values())
     return model
 
@@ -56,20 +56,20 @@ def _ungated_blocks(model: nn.Module) -> dict[str, nn.Module]:
             "In a model of your own, use GatedSelfAttention."
         )
     for name, block in blocks.items():
-        if has_foreign_forward(block):
+        if has_patched_forward(block):
             raise ValueError(f"The forward of {name} has been replaced, so a gate would not run. Add the gates first.")
     return blocks
 
 
-def _owners(model: nn.Module, block_name: str) -> list[nn.Module]:
+def _ancestors(model: nn.Module, block_name: str) -> list[nn.Module]:
     """The modules around a block, outermost first."""
     parts = block_name.split(".")
     return [model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts))]
 
 
-def _config(model: nn.Module, block_name: str) -> Any:
+def _nearest_config(model: nn.Module, block_name: str) -> Any:
     """The config nearest to a block. In transformers 4, nothing inside BERT's blocks has one."""
-    for module in (*model.get_submodule(block_name).modules(), *reversed(_owners(model, block_name))):
+    for module in (*model.get_submodule(block_name).modules(), *reversed(_ancestors(model, block_name))):
         if hasattr(module, "config"):
             return module.config
     raise ValueError("add_attention_gates found no config around the model's blocks. Give it the whole model.")
@@ -89,28 +89,30 @@ def _new_gate(block: nn.Module, hidden_size: int) -> Gate:
     return Gate(hidden_size, device, dtype)
 
 
-def _origin(model: nn.Module, block_name: str) -> str:
+def _name_or_path(model: nn.Module, block_name: str) -> str:
     """What ``from_pretrained`` was given. The outermost answer counts: a composite's parts keep older ones."""
-    return str(next(filter(None, (vars(owner).get("name_or_path") for owner in _owners(model, block_name))), ""))
+    return str(
+        next(filter(None, (vars(ancestor).get("name_or_path") for ancestor in _ancestors(model, block_name))), "")
+    )
 
 
-def _restore(model: nn.Module, gates: dict[str, Gate]) -> None:
+def _load_saved_gates(model: nn.Module, gates: dict[str, Gate]) -> None:
     """Fill in the gates that were saved with the model, and warn of those that should have been there."""
     checkpoints = cache(gated_checkpoints)
-    lost = []
+    missing = []
     for name, gate in gates.items():
-        block, origin = model.get_submodule(name), _origin(model, name)
-        if not origin or gate.weight.is_meta:
+        block, source = model.get_submodule(name), _name_or_path(model, name)
+        if not source or gate.weight.is_meta:
             continue
-        saved = saved_gate(checkpoints(origin), name, block)
+        saved = saved_gate(checkpoints(source), name, block)
         if saved is not None and saved.shape == gate.weight.shape:
             gate.load_state_dict({"weight": saved})
-        elif checkpoints(origin) or getattr(_config(model, name), _CONFIG_FLAG, False):
-            lost.append(origin)
-    if lost:
+        elif checkpoints(source) or getattr(_nearest_config(model, name), _CONFIG_FLAG, False):
+            missing.append(source)
+    if missing:
         warnings.warn(
-            f"{len(lost)} of {len(gates)} gates start at zero: {lost[0]!r} names a gated model, but no gates that "
-            "belong to this model's weights were found there. To get the trained gates, give from_pretrained the "
+            f"{len(missing)} of {len(gates)} gates start at zero: {missing[0]!r} names a gated model, but no gates "
+            "that belong to this model's weights were found there. To get the trained gates, give from_pretrained the "
             f"local folder that holds model.safetensors (or its shards), or load the {GATE_NAME} keys yourself with "
             "load_state_dict.",
             stacklevel=3,

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from .choices import catalogue, normalise, valid_choices
 from .errors import PlanError
 from .examples import EXAMPLES
 from .from_run import config_from_run
-from .menu import catalogue, normalise, valid_choices
 from .result import Plan, plan
 from .search import search_plans
 

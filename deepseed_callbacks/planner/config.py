@@ -9,12 +9,12 @@ from typing import Any
 
 from ..core.suggest import suggest
 from .errors import PlanError
-from .machines import MOST_DEVICES, chip, read_hardware
-from .models import KEYS, model_section, read_model
-from .section import Section, squashed, to_list, to_whole
-from .spec import WIDTHS, Data, Hardware, Optimizer, Parallelism, Performance, Precision, Spec
+from .hardware import MAX_DEVICES, lookup_device, read_hardware
+from .models import MODEL_KEYS, model_section, read_model
+from .section import Section, normalised_name, to_int, to_list
+from .spec import DTYPE_BYTES, Data, Hardware, Optimizer, Parallelism, Performance, Precision, Spec
 
-_KINDS = {
+_SECTION_TYPES = {
     "data": Data,
     "hardware": Hardware,
     "precision": Precision,
@@ -22,56 +22,61 @@ _KINDS = {
     "optimizer": Optimizer,
     "parallelism": Parallelism,
 }
-SECTIONS = {"model": KEYS} | {name: tuple(field.name for field in fields(kind)) for name, kind in _KINDS.items()}
-_HOMES = {squashed(key): name for name, keys in SECTIONS.items() for key in keys}
+SECTIONS = {"model": MODEL_KEYS} | {
+    name: tuple(field.name for field in fields(kind)) for name, kind in _SECTION_TYPES.items()
+}
+_SECTION_OF_KEY = {normalised_name(key): name for name, keys in SECTIONS.items() for key in keys}
 _SHORTHAND = {"hardware": "device", "precision": "compute", "optimizer": "optimizer_type"}  # `precision: fp16`
-_REPLACES = {"preset": ("lora",), "hf": ("lora",), "device": ("num_devices",), "node_type": ("num_devices",)}
+_KEPT_WHEN_REPLACED = {"preset": ("lora",), "hf": ("lora",), "device": ("num_devices",), "node_type": ("num_devices",)}
 
 
 def read_sections(config: Any) -> dict[str, Section]:
-    top = Section("", config, SECTIONS, _HOMES).values
-    sections = {"model": model_section(top.get("model"), _HOMES)}
-    for name in _KINDS:
+    top = Section("", config, SECTIONS, _SECTION_OF_KEY).values
+    sections = {"model": model_section(top.get("model"), _SECTION_OF_KEY)}
+    for name in _SECTION_TYPES:
         given = top.get(name)
         if isinstance(given, str) and name in _SHORTHAND:
             given = {_SHORTHAND[name]: given}
-        sections[name] = Section(name, given, SECTIONS[name], _HOMES)
+        sections[name] = Section(name, given, SECTIONS[name], _SECTION_OF_KEY)
     return sections
 
 
-def as_typed(config: Any) -> dict[str, dict[str, Any]]:
+def explicit_settings(config: Any) -> dict[str, dict[str, Any]]:
     """A copy that holds only what was given, under the keys' proper names."""
     return {name: section.values for name, section in read_sections(config).items()}
 
 
-def changed(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+def with_changes(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """A copy with new values for fields such as "parallelism.tp" and "model.lora.rank". None removes one."""
-    copy = as_typed(config)
+    copy = explicit_settings(config)
     for field, value in changes.items():
-        name, key, *inner = _spelt(field)
-        if value is not None and key in _REPLACES:  # another model or device, which the old one's sizes do not suit
-            copy[name] = {old: item for old, item in copy[name].items() if old in _REPLACES[key]}
+        name, key, *inner = _split_field(field)
+        # another model or device, which the old one's sizes do not suit
+        if value is not None and key in _KEPT_WHEN_REPLACED:
+            copy[name] = {old: item for old, item in copy[name].items() if old in _KEPT_WHEN_REPLACED[key]}
         if inner:
             part = copy[name].get(key)
             kept = part.items() if isinstance(part, Mapping) else ()
-            value = {old: item for old, item in kept if squashed(str(old)) != squashed(inner[0])} | {inner[0]: value}
+            value = {old: item for old, item in kept if normalised_name(str(old)) != normalised_name(inner[0])} | {
+                inner[0]: value
+            }
         copy[name][key] = value
-    return as_typed(copy)
+    return explicit_settings(copy)
 
 
 @lru_cache(maxsize=256)
-def _spelt(field: str) -> tuple[str, ...]:
+def _split_field(field: str) -> tuple[str, ...]:
     """The section and the key of a dotted name. The section may be left out."""
     parts = field.strip().split(".")
-    if squashed(parts[0]) in _HOMES:
-        parts.insert(0, _HOMES[squashed(parts[0])])
+    if normalised_name(parts[0]) in _SECTION_OF_KEY:
+        parts.insert(0, _SECTION_OF_KEY[normalised_name(parts[0])])
     if len(parts) == 1:
         keys = (key for keys in SECTIONS.values() for key in keys)
         raise PlanError(f"{field} is not a field. {suggest(field, keys)}")
     (name,) = Section("", {parts[0]: 0}, SECTIONS).values
-    if len(parts) > 2 + (squashed(parts[1]) in ("moe", "lora")):
+    if len(parts) > 2 + (normalised_name(parts[1]) in ("moe", "lora")):
         raise PlanError(f"{field} is not a field. Write one such as parallelism.tp or model.lora.rank.")
-    (key,) = Section(name, {parts[1]: 0}, SECTIONS[name], _HOMES).values
+    (key,) = Section(name, {parts[1]: 0}, SECTIONS[name], _SECTION_OF_KEY).values
     return name, key, *parts[2:]
 
 
@@ -80,21 +85,23 @@ def read_spec(config: Any) -> Spec:
     sections = read_sections(config)
     if not sections["model"].values:
         raise PlanError("model is missing. Give a preset such as {preset: llama3-8b}, {hf: ID_OR_PATH}, or the sizes.")
-    seqlen = sections["data"].whole("seqlen")
+    seqlen = sections["data"].integer("seqlen")
     hardware = read_hardware(sections["hardware"])
     performance = read_performance(sections["performance"])
     optimizer = read_optimizer(sections["optimizer"])
     parallelism = _read_parallelism(sections["parallelism"], hardware, optimizer, performance)
     # Without ZeRO the Trainer leaves the weights as they were loaded, and PEFT makes its adapters fp32.
-    plain = performance.framework == "transformers" and not parallelism.zero_level and not optimizer.offload
-    plain = plain and not performance.deepspeed
-    adapted = sections["model"].values.get("lora", False) is not False
-    precision = read_precision(sections["precision"], hardware, performance.framework, parallelism, plain, adapted)
-    model = read_model(sections["model"], seqlen, "fp32" if plain else precision.params.replace("fp8", "bf16"))
+    plain_trainer = performance.framework == "transformers" and not parallelism.zero_level and not optimizer.offload
+    plain_trainer = plain_trainer and not performance.deepspeed
+    has_lora = sections["model"].values.get("lora", False) is not False
+    precision = read_precision(
+        sections["precision"], hardware, performance.framework, parallelism, plain_trainer, has_lora
+    )
+    model = read_model(sections["model"], seqlen, "fp32" if plain_trainer else precision.params.replace("fp8", "bf16"))
     if model.moe is None and parallelism.etp > 1:  # there are no experts to split
         parallelism = replace(parallelism, etp=1)
-    micro = sections["data"].whole("microbatch_sz", 1)
-    data = Data(sections["data"].whole("gbs", micro * parallelism.dp * parallelism.pp), seqlen, micro)
+    micro = sections["data"].integer("microbatch_sz", 1)
+    data = Data(sections["data"].integer("gbs", micro * parallelism.dp * parallelism.pp), seqlen, micro)
     return Spec(model, data, hardware, precision, performance, optimizer, parallelism)
 
 
@@ -120,48 +127,52 @@ def read_optimizer(section: Section) -> Optimizer:
 
 
 def read_precision(
-    section: Section, hardware: Hardware, framework: str, layout: Parallelism, plain: bool, adapted: bool
+    section: Section, hardware: Hardware, framework: str, layout: Parallelism, plain_trainer: bool, has_lora: bool
 ) -> Precision:
-    known = chip(hardware.device)
-    half = "bf16" if known is None or "bf16" in known.flop_s else "fp16"
+    device_specs = lookup_device(hardware.device)
+    half = "bf16" if device_specs is None or "bf16" in device_specs.flop_s else "fp16"
     compute = section.choice("compute", half)
-    if known and compute not in known.flop_s and compute != "fp32":
+    if device_specs and compute not in device_specs.flop_s and compute != "fp32":
         raise PlanError(f"precision.compute is {compute}, which the {hardware.device} does not have. Use {half}.")
     params = half if compute == "fp8" else compute
     # The Trainer's loss scaler refuses fp16 gradients, so the weights that train stay fp32.
-    scaled = plain and compute == "fp16"
-    if framework == "torchtitan" or (scaled and not adapted and not section.flag("master_weights", False)):
+    uses_loss_scaler = plain_trainer and compute == "fp16"
+    if framework == "torchtitan" or (uses_loss_scaler and not has_lora and not section.flag("master_weights", False)):
         params = "fp32"
     params = section.choice("params", params)
     grads = section.choice("grads", "fp32" if framework in ("megatron", "nanotron") else params.replace("fp8", half))
-    masters = section.flag("master_weights", params != "fp32" and not (plain and adapted))
+    masters = section.flag("master_weights", params != "fp32" and not (plain_trainer and has_lora))
     # FSDP casts the weights as it gathers them. Anywhere else in the Trainer, fp32 weights need autocast.
-    casts = WIDTHS[params] == 4 and framework == "transformers" and layout.zero_level < 3
-    autocast = section.flag("autocast", casts or (scaled and adapted))
+    needs_autocast = DTYPE_BYTES[params] == 4 and framework == "transformers" and layout.zero_level < 3
+    autocast = section.flag("autocast", needs_autocast or (uses_loss_scaler and has_lora))
     return Precision(compute, params, grads, section.choice("reduce", grads), masters, autocast and compute != "fp32")
 
 
 def _read_parallelism(
     section: Section, hardware: Hardware, optimizer: Optimizer, performance: Performance
 ) -> Parallelism:
-    tp, pp, cp, ep, vpp = (section.whole(key, 1, most=MOST_DEVICES) for key in ("tp", "pp", "cp", "ep", "vpp"))
-    zero = 3 if optimizer.offload_params or performance.framework == "torchtitan" else 2 if optimizer.offload else 0
-    split = section.values.get("layers_per_stage")
+    tp, pp, cp, ep, vpp = (section.integer(key, 1, maximum=MAX_DEVICES) for key in ("tp", "pp", "cp", "ep", "vpp"))
+    default_zero_level = (
+        3 if optimizer.offload_params or performance.framework == "torchtitan" else 2 if optimizer.offload else 0
+    )
+    layer_counts = section.values.get("layers_per_stage")
     return Parallelism(
         tp=tp,
         pp=pp,
         cp=cp,
-        dp=section.whole("dp", max(1, hardware.num_devices // (tp * pp * cp))),
+        dp=section.integer("dp", max(1, hardware.num_devices // (tp * pp * cp))),
         ep=ep,
-        etp=section.whole("etp", 1 if ep > 1 else tp),
+        etp=section.integer("etp", 1 if ep > 1 else tp),
         vpp=vpp,
         sp=section.flag("sp", True),
-        zero_level=section.whole("zero_level", zero or int(performance.framework == "megatron"), least=0, most=3),
-        n_param_buckets=section.whole("n_param_buckets", 5),
-        bucket_sz=section.whole("bucket_sz", most=2**48) if "bucket_sz" in section else None,
+        zero_level=section.integer(
+            "zero_level", default_zero_level or int(performance.framework == "megatron"), minimum=0, maximum=3
+        ),
+        n_param_buckets=section.integer("n_param_buckets", 5),
+        bucket_sz=section.integer("bucket_sz", maximum=2**48) if "bucket_sz" in section else None,
         layers_per_stage=None
-        if split is None
-        else tuple(to_whole(count, section.field("layers_per_stage"), least=0) for count in to_list(split)),
+        if layer_counts is None
+        else tuple(to_int(count, section.field("layers_per_stage"), minimum=0) for count in to_list(layer_counts)),
     )
 
 

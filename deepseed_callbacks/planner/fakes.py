@@ -15,23 +15,23 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 # What CUDA's autocast runs in fp32 and the CPU's does not.
-_IN_FP32 = ("layer_norm", "softmax", "log_softmax", "pow", "__pow__", "rsqrt", "exp", "log", "softplus")
+_CUDA_FP32_OPS = ("layer_norm", "softmax", "log_softmax", "pow", "__pow__", "rsqrt", "exp", "log", "softplus")
 
 
 def make_fake(model: nn.Module) -> None:
     """Swap a model's meta tensors for ones of the active fake mode. Tied weights stay tied."""
-    made: dict[torch.Tensor, torch.Tensor] = {}
+    fake_of: dict[torch.Tensor, torch.Tensor] = {}
     for module in model.modules():
         tables: tuple[dict[str, Any], ...] = (module._parameters, module._buffers)
         for table in tables:
             for name, tensor in table.items():
-                if tensor is not None and tensor not in made:
+                if tensor is not None and tensor not in fake_of:
                     fake = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-                    made[tensor] = nn.Parameter(fake, tensor.requires_grad) if table is tables[0] else fake
-                table[name] = made.get(tensor)
+                    fake_of[tensor] = nn.Parameter(fake, tensor.requires_grad) if table is tables[0] else fake
+                table[name] = fake_of.get(tensor)
 
 
-class Tally(TorchDispatchMode):
+class MemoryTracker(TorchDispatchMode):
     """The bytes of every storage that an operation has made and that is still alive."""
 
     def __init__(self) -> None:
@@ -61,11 +61,11 @@ class Tally(TorchDispatchMode):
             self.peak = max(peak, self.live)
 
     @staticmethod
-    def weigh(tensors: Iterable[torch.Tensor | None]) -> int:
+    def storage_bytes(tensors: Iterable[torch.Tensor | None]) -> int:
         return sum(tensor.untyped_storage().nbytes() for tensor in tensors if tensor is not None)
 
 
-class AsOnCuda(TorchFunctionMode):
+class EmulateCuda(TorchFunctionMode):
     """A CPU keeps dropout's mask as floats, has no fused attention with dropout, and upcasts less under autocast."""
 
     def __init__(self, enabled: bool) -> None:
@@ -80,7 +80,7 @@ class AsOnCuda(TorchFunctionMode):
             return torch.native_dropout(args[0], kwargs["p"], True)[0]
         if func is functional.scaled_dot_product_attention:
             kwargs = kwargs | {"dropout_p": 0.0}
-        if getattr(func, "__name__", "") in _IN_FP32 and torch.is_autocast_enabled("cpu"):
+        if getattr(func, "__name__", "") in _CUDA_FP32_OPS and torch.is_autocast_enabled("cpu"):
             args, kwargs = tuple(map(_fp32, args)), {name: _fp32(value) for name, value in kwargs.items()}
         return func(*args, **kwargs)
 

@@ -15,11 +15,11 @@ import yaml
 
 from .errors import PlanError
 
-_LARGEST_BYTES = 8 << 20
+_MAX_FILE_BYTES = 8 << 20
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def _mapping(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+def _dict_without_duplicates(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     """Both formats would silently keep the last of two equal keys."""
     mapping: dict[Any, Any] = {}
     for key, value in pairs:
@@ -33,7 +33,7 @@ def _mapping(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
-        _mapping([(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
+        _dict_without_duplicates([(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
         return super().construct_mapping(node, deep)
 
 
@@ -42,13 +42,13 @@ for _tag in ("int", "float", "timestamp"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda loader, node: str(node.value))
 
 
-def _text(path: Path) -> str:
+def _read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            raw = file.read(_LARGEST_BYTES + 1)
+            raw = file.read(_MAX_FILE_BYTES + 1)
     except OSError as error:
         raise PlanError(f"cannot read {path}: {error.strerror}.") from None
-    if len(raw) > _LARGEST_BYTES:
+    if len(raw) > _MAX_FILE_BYTES:
         raise PlanError(f"{path} is too large to be a configuration.")
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell writes
         return raw.decode("utf-16", errors="replace")
@@ -58,7 +58,7 @@ def _text(path: Path) -> str:
         return raw.decode("cp1252", errors="replace")
 
 
-def _load(text: str) -> Any:
+def _load_yaml(text: str) -> Any:
     """YAML forbids tabs, so they are read at the first width that lines the file up."""
     for width in (2, 4) if "\t" in text else ():
         with suppress(yaml.YAMLError):
@@ -68,7 +68,7 @@ def _load(text: str) -> Any:
 
 def parse_yaml(text: str, source: str) -> Any:
     try:
-        return _load(text.replace("\xa0", " "))
+        return _load_yaml(text.replace("\xa0", " "))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise PlanError(f"{source}{line}: {error.problem}. It must be YAML or JSON.") from None
@@ -78,9 +78,9 @@ def parse_yaml(text: str, source: str) -> Any:
 
 def read_mapping(path: Path) -> dict[str, Any]:
     """A YAML or JSON file, whatever its name ends in."""
-    text = _text(path)
+    text = _read_text(path)
     try:
-        content = json.loads(text, object_pairs_hook=_mapping)
+        content = json.loads(text, object_pairs_hook=_dict_without_duplicates)
     except PlanError:
         raise
     except (ValueError, RecursionError):
@@ -103,7 +103,7 @@ def read_hf_config(source: str) -> dict[str, Any]:
         path = _download(source)
     path = path / "config.json" if path.is_dir() else path
     try:
-        config = json.loads(_text(path))
+        config = json.loads(_read_text(path))
     except PlanError as error:
         raise PlanError(f"model.hf: {error}") from None
     except (ValueError, RecursionError) as error:

@@ -12,24 +12,29 @@ class Framework:
     loss_peak_bytes: int  # for each logit, while the loss's gradient is formed
     fused_norms: bool = False  # one kernel, which keeps no fp32 copy
     fused_mlp: bool = False  # one kernel for the activation and the gate's product
-    keeps_gathered: bool = False  # under sequence parallelism a matmul's whole input is kept, not gathered again
-    lasting_gradients: bool = False  # one buffer that is zeroed, never freed
-    narrow_gradients: bool = False  # 16-bit gradients stay beside their fp32 sums
-    records_streams: bool = False  # a collective's buffer is not reused until the device has caught up with the host
-    balances_head: bool = False  # pipeline stages are cut by FLOPs, the head's included
-    vendor_kernels: bool = False  # Transformer Engine: cuDNN attention, and collectives that overlap the matmuls
+    saves_gathered_input: bool = False  # under sequence parallelism a matmul's whole input is kept, not gathered again
+    persistent_grad_buffer: bool = False  # one buffer that is zeroed, never freed
+    keeps_16bit_grads: bool = False  # 16-bit gradients stay beside their fp32 sums
+    uses_record_stream: bool = False  # a collective's buffer is not reused until the device has caught up with the host
+    balances_stages_by_flops: bool = False  # pipeline stages are cut by FLOPs, the head's included
+    transformer_engine: bool = False  # Transformer Engine: cuDNN attention, and collectives that overlap the matmuls
 
 
 FRAMEWORKS = {
     # The fp32 log-probabilities, their gradient, and the logits' gradient.
     "transformers": Framework(loss_peak_bytes=12),
     # The same, and the 16-bit logits.
-    "torchtitan": Framework(loss_peak_bytes=14, keeps_gathered=True),
+    "torchtitan": Framework(loss_peak_bytes=14, saves_gathered_input=True),
     # One fp32 copy, which turns into the gradient in place, and its 16-bit cast.
-    "megatron": Framework(6, fused_norms=True, fused_mlp=True, lasting_gradients=True, vendor_kernels=True),
+    "megatron": Framework(6, fused_norms=True, fused_mlp=True, persistent_grad_buffer=True, transformer_engine=True),
     # The 16-bit logits, their fp32 cast, and its shifted copy.
     "nanotron": Framework(
-        10, fused_norms=True, lasting_gradients=True, narrow_gradients=True, records_streams=True, balances_head=True
+        10,
+        fused_norms=True,
+        persistent_grad_buffer=True,
+        keeps_16bit_grads=True,
+        uses_record_stream=True,
+        balances_stages_by_flops=True,
     ),
 }
 

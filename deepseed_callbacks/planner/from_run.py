@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from ..core.hardware import listed_name
-from .config import changed, read_spec
+from .config import read_spec, with_changes
 from .errors import PlanError
-from .machines import CPU, GIB, OTHER, chip
+from .hardware import CPU, GIB, OTHER, lookup_device
 from .spec import Model
-from .weights import counts
+from .weights import parameter_counts
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -41,15 +41,15 @@ def config_from_run(meta: Mapping[str, Any], changes: Mapping[str, Any] | None =
         _check_sizes(read_spec(config).model, meta.get("model") or {})
     except PlanError as error:
         raise PlanError(f"This run cannot be planned: {error}") from None
-    return changed(config, changes or {})
+    return with_changes(config, changes or {})
 
 
 def _check_sizes(model: Model, recorded: Mapping[str, Any]) -> None:
     """A model with parts that its config does not tell of would get a plan that is not its own."""
-    planned = counts(model)
+    planned = parameter_counts(model)
     total, trainable = recorded.get("parameters", planned.total), recorded.get("trainable_parameters")
-    packed = model.lora is not None and model.lora.quantize == "nf4"  # two weights are counted as one
-    if not packed and abs(total - planned.total) > _SIZE_TOLERANCE * total:
+    is_4bit = model.lora is not None and model.lora.quantize == "nf4"  # two weights are counted as one
+    if not is_4bit and abs(total - planned.total) > _SIZE_TOLERANCE * total:
         raise PlanError(f"the model has {total:,} parameters, where its config accounts for {planned.total:,}.")
     if trainable is not None and abs(trainable - planned.trainable) > _SIZE_TOLERANCE * total:
         raise PlanError(
@@ -60,8 +60,8 @@ def _check_sizes(model: Model, recorded: Mapping[str, Any]) -> None:
 
 def _hardware(recorded: Mapping[str, Any], setup: Mapping[str, Any]) -> dict[str, Any]:
     device = CPU if recorded.get("device") == "cpu" else listed_name(str(recorded.get("name"))) or OTHER
-    known = chip(device)
-    if known and setup.get("precision", {}).get("compute") not in (*known.flop_s, "fp32"):
+    device_specs = lookup_device(device)
+    if device_specs and setup.get("precision", {}).get("compute") not in (*device_specs.flop_s, "fp32"):
         device = OTHER  # such as bf16 on a T4, which is emulated at a speed that is not known
     hardware = {"device": device, "num_devices": recorded.get("world_size", 1), **setup.get("hardware", {})}
     if recorded.get("memory_bytes"):

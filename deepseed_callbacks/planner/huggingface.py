@@ -14,12 +14,12 @@ _GEMMA = {"tie_embeddings": True, "activation": "gelu"}
 
 # What a model's code fixes and its config does not say. Any other type is taken to be built like Llama.
 FAMILIES: dict[str, dict[str, Any]] = {
-    **{kind: {} for kind in ("llama", "mistral", "mixtral", "granite", "smollm3")},
+    **{model_type: {} for model_type in ("llama", "mistral", "mixtral", "granite", "smollm3")},
     **dict.fromkeys(("bert", "roberta", "xlm-roberta", "camembert", "distilbert"), _BERT),
     **dict.fromkeys(("gpt2", "gpt_bigcode"), _GPT | {"fused_qkv": True}),
-    **{kind: {"bias": "qkv"} for kind in ("qwen2", "qwen2_moe")},
-    **{kind: {"qk_norm": "head"} for kind in ("qwen3", "qwen3_moe")},
-    **{kind: {"qk_norm": "full"} for kind in ("olmo2", "olmoe")},
+    **{model_type: {"bias": "qkv"} for model_type in ("qwen2", "qwen2_moe")},
+    **{model_type: {"qk_norm": "head"} for model_type in ("qwen3", "qwen3_moe")},
+    **{model_type: {"qk_norm": "full"} for model_type in ("olmo2", "olmoe")},
     "opt": _GPT,
     "gpt_neo": _GPT,
     "bloom": _GPT | {"fused_qkv": True, "n_positions": 0},
@@ -36,7 +36,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "gpt_oss": {"bias": "all"},
 }
 
-NAMES = {
+HF_KEYS = {
     "n_layers": ("num_hidden_layers", "n_layer", "n_layers", "num_layers"),
     "hidden_sz": ("hidden_size", "n_embd", "d_model", "dim", "n_embed"),
     "n_q_heads": ("num_attention_heads", "n_head", "n_heads", "num_heads"),
@@ -47,10 +47,10 @@ NAMES = {
     "tie_embeddings": ("tie_word_embeddings",),
 }
 _REQUIRED = ("n_layers", "hidden_sz", "n_q_heads", "vocab_sz")
-_DROPOUT = ("resid_pdrop", "hidden_dropout_prob", "hidden_dropout", "residual_dropout", "resid_dropout", "dropout")
-_ATTENTION_DROPOUT = ("attn_pdrop", "attention_probs_dropout_prob", "attention_dropout")
+_DROPOUT_KEYS = ("resid_pdrop", "hidden_dropout_prob", "hidden_dropout", "residual_dropout", "resid_dropout", "dropout")
+_ATTENTION_DROPOUT_KEYS = ("attn_pdrop", "attention_probs_dropout_prob", "attention_dropout")
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "relu": "relu", "gelu_new": "gelu_new", "gelu_fast": "gelu_new"}
-_UNMODELLED = {
+_UNSUPPORTED_FEATURES = {
     "is_encoder_decoder": "an encoder and a decoder",
     "kv_lora_rank": "latent attention",
     "num_hidden_groups": "layers that share their weights",
@@ -60,7 +60,7 @@ _UNMODELLED = {
 }
 
 
-def _first(config: Mapping[str, Any], *names: str) -> Any:
+def _first_set(config: Mapping[str, Any], *names: str) -> Any:
     return next((config[name] for name in names if config.get(name) is not None), None)
 
 
@@ -79,7 +79,7 @@ def model_fields(config: Mapping[str, Any], source: str) -> dict[str, Any]:
         ) from None
 
 
-def _unmodelled(source: str, feature: str) -> PlanError:
+def _unsupported_error(source: str, feature: str) -> PlanError:
     return PlanError(
         f"model.hf: {source} has {feature}, which the formulas do not cover. `deepseed plan --trace` measures its "
         "memory on one device."
@@ -87,60 +87,62 @@ def _unmodelled(source: str, feature: str) -> PlanError:
 
 
 def _model_fields(config: Mapping[str, Any], source: str) -> dict[str, Any]:
-    for key, feature in _UNMODELLED.items():
+    for key, feature in _UNSUPPORTED_FEATURES.items():
         if config.get(key):
-            raise _unmodelled(source, feature)
-    fields = {key: value for key, names in NAMES.items() if (value := _first(config, *names)) is not None}
+            raise _unsupported_error(source, feature)
+    fields = {key: value for key, names in HF_KEYS.items() if (value := _first_set(config, *names)) is not None}
     if missing := next((key for key in _REQUIRED if key not in fields), None):
         raise PlanError(
-            f"model.hf: {source} has no {NAMES[missing][0]}, so it is not a text transformer's config. "
+            f"model.hf: {source} has no {HF_KEYS[missing][0]}, so it is not a text transformer's config. "
             "Give the sizes by hand."
         )
-    if _first(config, "embedding_size", "word_embed_proj_dim") not in (None, fields["hidden_sz"]):
-        raise _unmodelled(source, "embeddings of another width than its layers")
-    kind = config.get("model_type", "")
+    if _first_set(config, "embedding_size", "word_embed_proj_dim") not in (None, fields["hidden_sz"]):
+        raise _unsupported_error(source, "embeddings of another width than its layers")
+    model_type = config.get("model_type", "")
     encoder = "hidden_dropout_prob" in config and "type_vocab_size" in config
-    fields = {"glu": True, "rotary_embeds": True} | FAMILIES.get(kind, _BERT if encoder else {}) | fields
+    fields = {"glu": True, "rotary_embeds": True} | FAMILIES.get(model_type, _BERT if encoder else {}) | fields
     fields.setdefault("inter_sz", config.get("expansion_ratio", 4) * fields["hidden_sz"])
     if fields["hidden_sz"] % fields["n_q_heads"]:
         fields.setdefault("head_dim", fields["hidden_sz"] // fields["n_q_heads"])
-    fields["dropout"] = bool(_first(config, *_DROPOUT))
-    fields["attention_dropout"] = bool(_first(config, *_ATTENTION_DROPOUT))
-    if activation := _first(config, "hidden_activation", "hidden_act", "activation_function", "activation"):
+    fields["dropout"] = bool(_first_set(config, *_DROPOUT_KEYS))
+    fields["attention_dropout"] = bool(_first_set(config, *_ATTENTION_DROPOUT_KEYS))
+    if activation := _first_set(config, "hidden_activation", "hidden_act", "activation_function", "activation"):
         fields["activation"] = _ACTIVATIONS.get(activation, "gelu")
     if config.get("multi_query") and not config.get("new_decoder_architecture"):
         fields["n_kv_heads"] = 1
     if config.get("attention_bias") and "bias" not in fields:
         fields["bias"] = "all" if config.get("mlp_bias") else "attention"
     if not fields["rotary_embeds"]:
-        positions = _first(config, "max_position_embeddings", "n_positions") or 0
-        fields.setdefault("n_positions", positions + (config.get("type_vocab_size") or 0) + 2 * (kind == "opt"))
+        positions = _first_set(config, "max_position_embeddings", "n_positions") or 0
+        fields.setdefault("n_positions", positions + (config.get("type_vocab_size") or 0) + 2 * (model_type == "opt"))
     if any(word in name for name in config.get("architectures") or () for word in ("Classification", "Answering")):
         fields["head"] = "classifier"
-    return fields | _windows(config, fields["n_layers"]) | _experts(config, fields)
+    return fields | _sliding_window_fields(config, fields["n_layers"]) | _moe_fields(config, fields)
 
 
-def _windows(config: Mapping[str, Any], layers: int) -> dict[str, Any]:
+def _sliding_window_fields(config: Mapping[str, Any], layers: int) -> dict[str, Any]:
     window = config.get("sliding_window")
     if not window or config.get("use_sliding_window") is False:
         return {}
-    if kinds := config.get("layer_types"):
-        return {"sliding_window": window, "sliding_layers": sum("sliding" in kind for kind in kinds)}
+    if layer_types := config.get("layer_types"):
+        return {"sliding_window": window, "sliding_layers": sum("sliding" in layer_type for layer_type in layer_types)}
     period = config.get("sliding_window_pattern") or {"gemma2": 2, "gemma3_text": 6}.get(config.get("model_type", ""))
     return {"sliding_window": window, "sliding_layers": layers - (layers // period if period else 0)}
 
 
-def _experts(config: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:
-    experts = _first(config, "num_local_experts", "num_experts", "n_routed_experts")
+def _moe_fields(config: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:
+    experts = _first_set(config, "num_local_experts", "num_experts", "n_routed_experts")
     if not experts or experts == 1:
         return {}
     size, layers = config.get("moe_intermediate_size") or fields["inter_sz"], fields["n_layers"]
     dense = (config.get("first_k_dense_replace") or 0) + len(config.get("mlp_only_layers") or ())
-    step = _first(config, "decoder_sparse_step", "interleave_moe_layer_step") or 1
+    step = _first_set(config, "decoder_sparse_step", "interleave_moe_layer_step") or 1
     shared = config.get("shared_expert_intermediate_size") or size * (config.get("n_shared_experts") or 0)
     moe = {
         "n_experts": experts,
-        "experts_per_token": _first(config, "num_experts_per_tok", "experts_per_token", "moe_topk", "top_k_experts"),
+        "experts_per_token": _first_set(
+            config, "num_experts_per_tok", "experts_per_token", "moe_topk", "top_k_experts"
+        ),
         "expert_inter_sz": size,
         "moe_frequency": (layers - dense) // step / layers,
         "shared_inter_sz": shared,

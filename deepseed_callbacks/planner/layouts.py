@@ -17,51 +17,59 @@ def divisors(number: int) -> tuple[int, ...]:
     return tuple(sorted({*small, *(number // each for each in small)}))
 
 
-def tensor_splits(model: Model) -> list[int]:
+def valid_tp_sizes(model: Model) -> list[int]:
     """Key and value heads are shared out too, or else copied evenly."""
     return [tp for tp in divisors(model.n_q_heads) if model.n_kv_heads % tp == 0 or tp % model.n_kv_heads == 0]
 
 
-def choices(spec: Spec) -> dict[str, list[int]]:
+def layout_choices(spec: Spec) -> dict[str, list[int]]:
     """For each degree, the values that are valid with the other degrees as they are, and dp derived."""
     model, layout, devices, moe = spec.model, spec.parallelism, spec.hardware.num_devices, spec.model.moe
 
-    def dividing(taken: int, whole: int = devices) -> tuple[int, ...]:
-        return divisors(whole // math.gcd(whole, taken))
+    def remaining_divisors(taken: int, total: int = devices) -> tuple[int, ...]:
+        return divisors(total // math.gcd(total, taken))
 
-    stage = max(1, devices // layout.pp)
+    stage_devices = max(1, devices // layout.pp)
     return {
-        "tp": [tp for tp in tensor_splits(model) if tp in dividing(layout.pp * layout.cp)],
-        "pp": [pp for pp in dividing(math.lcm(layout.tp * layout.cp, layout.ep * layout.etp)) if pp <= model.n_layers],
-        "cp": [cp for cp in dividing(layout.tp * layout.pp) if spec.data.seqlen % cp == 0],
-        "ep": [ep for ep in dividing(layout.etp, stage) if moe.n_experts % ep == 0] if moe else [1],
-        "etp": [etp for etp in dividing(layout.ep, stage) if moe.expert_inter_sz % etp == 0] if moe else [1],
+        "tp": [tp for tp in valid_tp_sizes(model) if tp in remaining_divisors(layout.pp * layout.cp)],
+        "pp": [
+            pp
+            for pp in remaining_divisors(math.lcm(layout.tp * layout.cp, layout.ep * layout.etp))
+            if pp <= model.n_layers
+        ],
+        "cp": [cp for cp in remaining_divisors(layout.tp * layout.pp) if spec.data.seqlen % cp == 0],
+        "ep": [ep for ep in remaining_divisors(layout.etp, stage_devices) if moe.n_experts % ep == 0] if moe else [1],
+        "etp": [etp for etp in remaining_divisors(layout.ep, stage_devices) if moe.expert_inter_sz % etp == 0]
+        if moe
+        else [1],
         "vpp": list(range(1, max(1, -(-model.n_layers // layout.pp)) + 1)) if layout.pp > 1 else [1],
-        "microbatch_sz": list(dividing(layout.dp, spec.data.gbs)),
+        "microbatch_sz": list(remaining_divisors(layout.dp, spec.data.gbs)),
     }
 
 
-def _use(values: Sequence[int], near: int) -> str:
+def _suggest_nearest(values: Sequence[int], near: int) -> str:
     nearest = sorted(sorted(values, key=lambda value: abs(math.log(value / near)))[:8])
     *others, last = map(str, nearest)
     return f"Use {', '.join(others)} or {last}." if others else f"Use {last}."
 
 
-def check(spec: Spec) -> None:
+def check_layout(spec: Spec) -> None:
     """Raise for the first rule that the layout breaks."""
     model, data, layout, devices = spec.model, spec.data, spec.parallelism, spec.hardware.num_devices
 
-    def refuse(key: str, reason: str) -> PlanError:
+    def invalid(key: str, reason: str) -> PlanError:
         value = getattr(layout, key)
-        return PlanError(f"parallelism.{key} is {value}, {reason}. {_use(choices(spec)[key], value)}")
+        return PlanError(
+            f"parallelism.{key} is {value}, {reason}. {_suggest_nearest(layout_choices(spec)[key], value)}"
+        )
 
-    if layout.tp not in tensor_splits(model):
+    if layout.tp not in valid_tp_sizes(model):
         heads = f"{model.n_q_heads} query" if model.n_q_heads % layout.tp else f"{model.n_kv_heads} key and value"
-        raise refuse("tp", f"which does not divide the {heads} heads")
+        raise invalid("tp", f"which does not divide the {heads} heads")
     if layout.pp > model.n_layers:
-        raise refuse("pp", f"but the model has only {model.n_layers} layers")
+        raise invalid("pp", f"but the model has only {model.n_layers} layers")
     if data.seqlen % layout.cp:
-        raise refuse("cp", f"which does not divide data.seqlen ({data.seqlen})")
+        raise invalid("cp", f"which does not divide data.seqlen ({data.seqlen})")
     group = layout.tp * layout.pp * layout.cp
     if devices % group:
         raise PlanError(
@@ -74,22 +82,22 @@ def check(spec: Spec) -> None:
             f"{devices // group}. Use that, or leave dp out."
         )
     if layout.vpp > -(-model.n_layers // layout.pp) or (layout.vpp > 1 and layout.pp == 1):
-        raise refuse("vpp", "but virtual stages need pp above 1" if layout.pp == 1 else "more than a stage has layers")
+        raise invalid("vpp", "but virtual stages need pp above 1" if layout.pp == 1 else "more than a stage has layers")
     if model.moe is None and layout.ep > 1:
-        raise refuse("ep", "but the model has no experts")
+        raise invalid("ep", "but the model has no experts")
     if model.moe:
         if model.moe.n_experts % layout.ep:
-            raise refuse("ep", f"which does not divide the {model.moe.n_experts} experts")
+            raise invalid("ep", f"which does not divide the {model.moe.n_experts} experts")
         if model.moe.expert_inter_sz % layout.etp:
-            raise refuse("etp", f"which does not divide expert_inter_sz ({model.moe.expert_inter_sz})")
+            raise invalid("etp", f"which does not divide expert_inter_sz ({model.moe.expert_inter_sz})")
         if (devices // layout.pp) % (layout.ep * layout.etp):
             reason = f"and ep × etp ({layout.ep * layout.etp}) does not divide a stage's {devices // layout.pp} devices"
-            raise refuse("ep" if layout.ep > 1 else "etp", reason)
-    split = layout.layers_per_stage
-    if split is not None and (len(split) != layout.pp or sum(split) != model.n_layers):
+            raise invalid("ep" if layout.ep > 1 else "etp", reason)
+    layer_counts = layout.layers_per_stage
+    if layer_counts is not None and (len(layer_counts) != layout.pp or sum(layer_counts) != model.n_layers):
         raise PlanError(
-            f"parallelism.layers_per_stage is {list(split)}. It must be {layout.pp} numbers, one for each stage, "
-            f"that add up to {model.n_layers}."
+            f"parallelism.layers_per_stage is {list(layer_counts)}. It must be {layout.pp} numbers, "
+            f"one for each stage, that add up to {model.n_layers}."
         )
     if spec.optimizer.offload_params and layout.zero_level != 3:
         raise PlanError("optimizer.offload_params needs sharded weights. Set parallelism.zero_level to 3.")
@@ -97,7 +105,7 @@ def check(spec: Spec) -> None:
         near = [count * unit for count in (data.gbs // unit, data.gbs // unit + 1) if count]
         raise PlanError(
             f"data.gbs is {data.gbs}, which is not a multiple of dp × microbatch_sz ({layout.dp} × "
-            f"{data.microbatch_sz}). {_use(near, data.gbs)}"
+            f"{data.microbatch_sz}). {_suggest_nearest(near, data.gbs)}"
         )
 
 
@@ -106,14 +114,14 @@ def stage_layers(spec: Spec) -> tuple[int, ...]:
     model, layout = spec.model, spec.parallelism
     if layout.layers_per_stage is not None:
         return layout.layers_per_stage
-    if layout.pp > 1 and FRAMEWORKS[spec.performance.framework].balances_head:
+    if layout.pp > 1 and FRAMEWORKS[spec.performance.framework].balances_stages_by_flops:
         layer = 4 * model.q_width + (2 + model.glu) * model.inter_sz
-        return _by_cost(model.n_layers, layout.pp, model.vocab_sz / layer)
-    return _evenly(model.n_layers, layout.pp)
+        return _split_by_flops(model.n_layers, layout.pp, model.vocab_sz / layer)
+    return _split_evenly(model.n_layers, layout.pp)
 
 
 @lru_cache(maxsize=512)
-def _evenly(layers: int, stages: int) -> tuple[int, ...]:
+def _split_evenly(layers: int, stages: int) -> tuple[int, ...]:
     """The last stage, which has the head, and then the first, which has the embedding, are the ones left short."""
     each, extra = divmod(layers, stages)
     longer = range(stages - 1 - extra, stages - 1)
@@ -121,23 +129,23 @@ def _evenly(layers: int, stages: int) -> tuple[int, ...]:
 
 
 @lru_cache(maxsize=512)
-def _by_cost(layers: int, stages: int, head: float) -> tuple[int, ...]:
+def _split_by_flops(layers: int, stages: int, head_in_layers: float) -> tuple[int, ...]:
     """A stage takes layers until it has passed its share of the FLOPs, of which the head has ``head`` layers' worth."""
     counts, stage = [0] * stages, 0
     for done in range(1, layers + 1):
         counts[stage] += 1
-        if done > (layers + head) * (stage + 1) / stages:
+        if done > (layers + head_in_layers) * (stage + 1) / stages:
             stage += 1
     return tuple(counts)
 
 
-def telling_stages(layers: Sequence[int]) -> list[int]:
+def bottleneck_candidates(layers: Sequence[int]) -> list[int]:
     """The stages that can be the fullest or the slowest: the ends, and any with more layers than all before it."""
     if len(layers) <= 2:
         return list(range(len(layers)))
-    found, most = [0], layers[0]
+    found, max_layers = [0], layers[0]
     for stage in range(1, len(layers) - 1):
-        if layers[stage] > most:
+        if layers[stage] > max_layers:
             found.append(stage)
-            most = layers[stage]
+            max_layers = layers[stage]
     return [*found, len(layers) - 1]

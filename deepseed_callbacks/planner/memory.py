@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .activations import Activations, activations
+from .activations import Activations, activations_per_token
 from .constants import FITTED, Constants
 from .frameworks import FRAMEWORKS, uses_deepspeed
-from .layouts import stage_layers, telling_stages
-from .machines import CPU, capacity_bytes
-from .spec import WIDTHS, Spec
-from .state import State, stage_state
-from .weights import Weights, head_size, weights
+from .hardware import CPU, capacity_bytes
+from .layouts import bottleneck_candidates, stage_layers
+from .model_state import ModelState, stage_state
+from .spec import DTYPE_BYTES, Spec
+from .weights import DeviceParameters, device_parameters, head_size
 
 _DEEPSPEED_BUCKET = 500_000_000  # its default reduce_bucket_size, in elements
 _DEEPSPEED_SUB_GROUP = 1_000_000_000  # the most that ZeRO-3 updates at a time
@@ -43,45 +43,51 @@ def layers_in_flight(spec: Spec, stage: int, layers: int) -> tuple[float, int]:
     return layers * chunks / vpp, min(batches, 2 * (pp - stage) - 1)
 
 
-def _buffers(spec: Spec, sizes: Weights, state: State, layers: int) -> float:
+def _buffer_bytes(spec: Spec, sizes: DeviceParameters, state: ModelState, layers: int) -> float:
     """Buckets for reducing gradients, and the weights that ZeRO-3 has gathered."""
     layout, precision, lora = spec.parallelism, spec.precision, spec.model.lora
-    deepspeed, reduce, width = uses_deepspeed(spec), WIDTHS[precision.reduce], precision.width
+    deepspeed, reduce_width, width = uses_deepspeed(spec), DTYPE_BYTES[precision.reduce], precision.width
     framework, total = FRAMEWORKS[spec.performance.framework], state.staging * (spec.hardware.device != CPU)
     if deepspeed and layout.zero_level:
-        total += (layout.bucket_sz or _DEEPSPEED_BUCKET) * reduce
-    elif framework.narrow_gradients:
-        total += state.trained * width
-    elif layout.replicas > 1 and layout.zero_level == 0 and not deepspeed and not framework.lasting_gradients:
-        total += state.trained * WIDTHS[lora.dtype if lora else precision.params]  # DDP copies every gradient
+        total += (layout.bucket_sz or _DEEPSPEED_BUCKET) * reduce_width
+    elif framework.keeps_16bit_grads:
+        total += state.trainable_count * width
+    elif layout.replicas > 1 and layout.zero_level == 0 and not deepspeed and not framework.persistent_grad_buffer:
+        # DDP copies every gradient
+        total += state.trainable_count * DTYPE_BYTES[lora.dtype if lora else precision.params]
     if layout.zero_level < 3 or (layout.replicas == 1 and not spec.optimizer.offload_params and deepspeed):
         return total
     if layout.pp > 1:  # a stage stays gathered, and its gradients whole, until its last micro-batch
-        return total + state.held * width + state.trained * reduce
-    ends = sizes.table if deepspeed else sizes.embedding + sizes.head  # FSDP leaves its root gathered
-    trained = sizes.adapters if lora else sizes.layer
-    return total + width * (ends + min(layers, 2) * sizes.layer) + reduce * trained
+        return total + state.param_count * width + state.trainable_count * reduce_width
+    # FSDP leaves its root gathered
+    outside_layers = sizes.token_embedding if deepspeed else sizes.embedding + sizes.head
+    trainable_per_layer = sizes.adapters if lora else sizes.layer
+    return total + width * (outside_layers + min(layers, 2) * sizes.layer) + reduce_width * trainable_per_layer
 
 
-def _update_working(spec: Spec, state: State) -> float:
+def _update_temporary_bytes(spec: Spec, state: ModelState) -> float:
     if spec.optimizer.offload:
         return 0.0
-    total = 0.0 if spec.optimizer.fused else state.shard * min(4.0, state.optimizer / max(state.shard, 1) / 2)
+    total = (
+        0.0 if spec.optimizer.fused else state.shard_count * min(4.0, state.optimizer / max(state.shard_count, 1) / 2)
+    )
     if uses_deepspeed(spec) and spec.precision.grads != "fp32":  # the masters get an fp32 copy of their gradients
-        total += 4 * (min(state.shard, _DEEPSPEED_SUB_GROUP) if spec.parallelism.zero_level == 3 else state.shard)
+        total += 4 * (
+            min(state.shard_count, _DEEPSPEED_SUB_GROUP) if spec.parallelism.zero_level == 3 else state.shard_count
+        )
     return total
 
 
-def _lent_to_collectives(spec: Spec, layers: int) -> float:
+def _record_stream_bytes(spec: Spec, layers: int) -> float:
     """Each layer's two gathered inputs, when the host runs a whole pass ahead. A pipeline makes the host wait."""
     layout = spec.parallelism
-    if layout.tp == 1 or layout.pp > 1 or not FRAMEWORKS[spec.performance.framework].records_streams:
+    if layout.tp == 1 or layout.pp > 1 or not FRAMEWORKS[spec.performance.framework].uses_record_stream:
         return 0.0
     return layers * 2 * spec.tokens * spec.model.hidden_sz * spec.precision.width
 
 
 def _stage_memory(
-    spec: Spec, sizes: Weights, each: Activations, stage: int, layers: int, constants: Constants
+    spec: Spec, sizes: DeviceParameters, per_token: Activations, stage: int, layers: int, constants: Constants
 ) -> Memory:
     model, layout, precision, tokens = spec.model, spec.parallelism, spec.precision, spec.tokens
     first, last, deepspeed = stage == 0, stage == layout.pp - 1, uses_deepspeed(spec)
@@ -89,42 +95,62 @@ def _stage_memory(
     checkpointing = spec.performance.activation_checkpointing_type
     held_layers, batches = layers_in_flight(spec, stage, layers)
 
-    sent_on = (not last) * each.boundary  # a stage's output is kept until its gradient comes back
-    in_layers = tokens * (held_layers * each.kept + batches * (first * each.embedding + sent_on))
+    stage_output = (not last) * per_token.layer_input  # a stage's output is kept until its gradient comes back
+    saved_in_layers = tokens * (held_layers * per_token.saved + batches * (first * per_token.embedding + stage_output))
     offloaded = state.host_parameters + state.host_gradients + state.host_optimizer
     if spec.performance.offload_activations and held_layers > 1:
-        offloaded += in_layers - tokens * each.kept
-        in_layers = tokens * each.kept
+        offloaded += saved_in_layers - tokens * per_token.saved
+        saved_in_layers = tokens * per_token.saved
     # Autocast's narrow copies of the weights are kept for backward like any activation.
-    casts_base = precision.autocast and WIDTHS[precision.params] > precision.width
-    casts_adapters = precision.autocast and model.lora is not None and WIDTHS[model.lora.dtype] > precision.width
-    casts = precision.width * (casts_base * (sizes.matrices + sizes.experts) + casts_adapters * sizes.adapters)
-    replayed = checkpointing in ("full", "selective_op")
-    in_layers += 0 if replayed else layers * casts
-    in_head = last * (tokens * each.head + casts_base * precision.width * head_size(model) / layout.tp)
+    casts_base = precision.autocast and DTYPE_BYTES[precision.params] > precision.width
+    casts_adapters = precision.autocast and model.lora is not None and DTYPE_BYTES[model.lora.dtype] > precision.width
+    weight_casts = precision.width * (
+        casts_base * (sizes.dense_matrices + sizes.experts) + casts_adapters * sizes.adapters
+    )
+    recomputes = checkpointing in ("full", "selective_op")
+    saved_in_layers += 0 if recomputes else layers * weight_casts
+    saved_in_head = last * (tokens * per_token.head + casts_base * precision.width * head_size(model) / layout.tp)
 
-    lasting = FRAMEWORKS[spec.performance.framework].lasting_gradients or (deepspeed and layout.zero_level == 3)
-    earlier = state.gradients if lasting or spec.micro_batches > 1 else 0.0
-    buffers = _buffers(spec, sizes, state, layers)
-    replay = tokens * (each.layer - each.kept + each.working) + replayed * casts
+    persistent_gradients = FRAMEWORKS[spec.performance.framework].persistent_grad_buffer or (
+        deepspeed and layout.zero_level == 3
+    )
+    accumulated = state.gradients if persistent_gradients or spec.micro_batches > 1 else 0.0
+    buffers = _buffer_bytes(spec, sizes, state, layers)
+    backward_bytes = (
+        tokens * (per_token.layer - per_token.saved + per_token.backward_temporaries) + recomputes * weight_casts
+    )
     # A gradient is formed whole before it is added to an earlier one, or sent away.
-    table = (first or last) * (model.lora is None) * sizes.table * (2 if model.tie_embeddings else bool(earlier))
+    embedding_gradient = (
+        (first or last)
+        * (model.lora is None)
+        * sizes.token_embedding
+        * (2 if model.tie_embeddings else bool(accumulated))
+    )
     # Autocast caches its copy of each weight that trains until the forward ends, checkpointed or not.
-    cache = replayed * layers * (casts if model.lora is None else casts_adapters * precision.width * sizes.adapters)
+    autocast_cache = (
+        recomputes
+        * layers
+        * (weight_casts if model.lora is None else casts_adapters * precision.width * sizes.adapters)
+    )
     phases = {
-        "end of forward": (earlier, in_layers + in_head, cache + last * tokens * each.logits, buffers),
-        "loss": (earlier, in_layers + in_head, last * tokens * each.loss_working, buffers),
-        "start of backward": (earlier, in_layers, replay, buffers),
-        "end of backward": (
-            state.gradients,
-            in_layers * (1 - (layers - 1) / held_layers) if held_layers else 0.0,
-            max(replay, table * WIDTHS[precision.params]),
+        "end of forward": (
+            accumulated,
+            saved_in_layers + saved_in_head,
+            autocast_cache + last * tokens * per_token.logits,
             buffers,
         ),
-        "update": (state.gradients_at_update, 0.0, _update_working(spec, state), buffers * (not deepspeed)),
+        "loss": (accumulated, saved_in_layers + saved_in_head, last * tokens * per_token.loss_temporaries, buffers),
+        "start of backward": (accumulated, saved_in_layers, backward_bytes, buffers),
+        "end of backward": (
+            state.gradients,
+            saved_in_layers * (1 - (layers - 1) / held_layers) if held_layers else 0.0,
+            max(backward_bytes, embedding_gradient * DTYPE_BYTES[precision.params]),
+            buffers,
+        ),
+        "update": (state.gradients_at_update, 0.0, _update_temporary_bytes(spec, state), buffers * (not deepspeed)),
     }
     phase = max(phases, key=lambda name: sum(phases[name]))
-    gradients, kept, working, buffers = phases[phase]
+    gradients, saved, temporaries, buffers = phases[phase]
 
     on_cpu = spec.hardware.device == CPU  # where the host is the device, and freed memory goes back
     parameters = round(state.parameters + on_cpu * state.host_parameters)
@@ -133,21 +159,21 @@ def _stage_memory(
         "parameters": parameters,
         "gradients": round(gradients + on_cpu * state.host_gradients),
         "optimizer": optimizer,
-        "activations": round(kept),
-        "working": round(working),
+        "activations": round(saved),
+        "working": round(temporaries),
         "buffers": round(buffers),
-        "allocator": 0 if on_cpu else round(constants.fragmentation * (kept + working)),
+        "allocator": 0 if on_cpu else round(constants.fragmentation * (saved + temporaries)),
     }
     capacity = capacity_bytes(spec.hardware)
     if not on_cpu:
         # Freed blocks stay reserved while there is room: those of the other phases, and those lent to collectives.
-        cached = replay * (phase in ("end of forward", "loss")) + _lent_to_collectives(spec, layers)
+        cached = backward_bytes * (phase in ("end of forward", "loss")) + _record_stream_bytes(spec, layers)
         at_peak["allocator"] += round(max(0, min(cached, capacity - sum(at_peak.values()))))
     return Memory(
         parameters_bytes=parameters,
         gradients_bytes=round(state.gradients + on_cpu * state.host_gradients),
         optimizer_bytes=optimizer,
-        activations_bytes=round(in_layers + in_head),
+        activations_bytes=round(saved_in_layers + saved_in_head),
         peak_bytes=sum(at_peak.values()),
         capacity_bytes=capacity,
         gradients_at_update_bytes=round(state.gradients_at_update + on_cpu * state.host_gradients),
@@ -158,8 +184,11 @@ def _stage_memory(
     )
 
 
-def fullest_memory(spec: Spec, constants: Constants = FITTED) -> Memory:
+def peak_device_memory(spec: Spec, constants: Constants = FITTED) -> Memory:
     layout, layers = spec.parallelism, stage_layers(spec)
-    sizes, each = weights(spec.model, layout.tp, layout.ep, layout.etp), activations(spec)
-    stages = (_stage_memory(spec, sizes, each, stage, layers[stage], constants) for stage in telling_stages(layers))
+    sizes, per_token = device_parameters(spec.model, layout.tp, layout.ep, layout.etp), activations_per_token(spec)
+    stages = (
+        _stage_memory(spec, sizes, per_token, stage, layers[stage], constants)
+        for stage in bottleneck_candidates(layers)
+    )
     return max(stages, key=lambda memory: memory.peak_bytes)

@@ -13,12 +13,14 @@ from .errors import PlanError
 from .files import read_hf_config
 from .huggingface import model_fields
 from .presets import ALIASES, PRESETS
-from .section import Section, squashed, to_choice, to_list
+from .section import Section, normalised_name, to_choice, to_list
 from .spec import Lora, Model, Moe
 
-KEYS = ("preset", "hf", *(field.name for field in fields(Model)))
-MOST_LAYERS = 4096
-_PRESET_NAMES = {squashed(name): name for name in PRESETS} | {squashed(name): to for name, to in ALIASES.items()}
+MODEL_KEYS = ("preset", "hf", *(field.name for field in fields(Model)))
+MAX_LAYERS = 4096
+_PRESET_NAMES = {normalised_name(name): name for name in PRESETS} | {
+    normalised_name(name): to for name, to in ALIASES.items()
+}
 
 MATRICES = ("q", "k", "v", "o", "gate", "up", "down")
 # What PEFT's target_modules may hold → the matrices meant.
@@ -47,17 +49,17 @@ def target_name(name: str) -> str:
     return "o" if re.search("attn|attention", path) else "up" if "intermediate" in path else "down"
 
 
-def preset_name(typed: str) -> str | None:
-    return _PRESET_NAMES.get(squashed(typed))
+def preset_name(spelling: str) -> str | None:
+    return _PRESET_NAMES.get(normalised_name(spelling))
 
 
-def model_section(given: Any, elsewhere: Mapping[str, str] | None = None) -> Section:
+def model_section(given: Any, section_of_key: Mapping[str, str] | None = None) -> Section:
     """A bare name stands for a preset, or else for a Hugging Face model."""
     if isinstance(given, str | os.PathLike):
         name = str(given).strip()
         is_hf = not preset_name(name) and ("/" in name or name.endswith(".json") or os.path.exists(name))
         given = {"hf" if is_hf else "preset": name}
-    return Section("model", given, KEYS, elsewhere)
+    return Section("model", given, MODEL_KEYS, section_of_key)
 
 
 def source_config(section: Section) -> tuple[str, dict[str, Any]] | None:
@@ -69,38 +71,38 @@ def source_config(section: Section) -> tuple[str, dict[str, Any]] | None:
         return source, read_hf_config(source)
     if "preset" not in section:
         return None
-    typed = str(section.values["preset"])
-    if (name := preset_name(typed)) is None:
+    spelling = str(section.values["preset"])
+    if (name := preset_name(spelling)) is None:
         raise PlanError(
-            f"model.preset is {typed!r:.60}, which is not known. {suggest(typed, PRESETS)} "
+            f"model.preset is {spelling!r:.60}, which is not known. {suggest(spelling, PRESETS)} "
             "For a Hugging Face model, give its hub id as owner/name, or the path of its config.json."
         )
     return name, PRESETS[name]
 
 
 def read_model(section: Section, seqlen: int, adapter_dtype: str) -> Model:
-    experts = _part(section, "moe", Moe)
+    experts = _subsection(section, "moe", Moe)
     if source := source_config(section):
-        known = model_fields(source[1], source[0])
-        if section.values.get("moe") is not False and "moe" in known:
-            inherited = Section("model.moe", known["moe"], known["moe"])
+        hf_fields = model_fields(source[1], source[0])
+        if section.values.get("moe") is not False and "moe" in hf_fields:
+            inherited = Section("model.moe", hf_fields["moe"], hf_fields["moe"])
             inherited.values |= experts.values if experts else {}
             experts = inherited
         if "dropout" in section:
-            del known["attention_dropout"]
-        section.values = {"name": source[0]} | known | section.values
-    layers = section.whole("n_layers", most=MOST_LAYERS)
-    hidden, heads = section.whole("hidden_sz"), section.whole("n_q_heads")
+            del hf_fields["attention_dropout"]
+        section.values = {"name": source[0]} | hf_fields | section.values
+    layers = section.integer("n_layers", maximum=MAX_LAYERS)
+    hidden, heads = section.integer("hidden_sz"), section.integer("n_q_heads")
     if "head_dim" not in section and hidden % heads:
         raise PlanError(f"model.n_q_heads is {heads}, which does not divide hidden_sz ({hidden}). Give model.head_dim.")
-    kv_heads = section.whole("n_kv_heads", heads)
+    kv_heads = section.integer("n_kv_heads", heads)
     if heads % kv_heads:
         raise PlanError(f"model.n_kv_heads is {kv_heads}. It must divide model.n_q_heads ({heads}).")
     glu, rotary = section.flag("glu", True), section.flag("rotary_embeds", True)
-    dropout, causal = section.rate("dropout", False), section.flag("causal", True)
-    inter, window = section.whole("inter_sz", 4 * hidden), section.whole("sliding_window", 0, least=0)
+    dropout, causal = section.dropout_enabled("dropout", False), section.flag("causal", True)
+    inter, window = section.integer("inter_sz", 4 * hidden), section.integer("sliding_window", 0, minimum=0)
     fused_qkv = section.flag("fused_qkv", False)
-    adapters = _part(section, "lora", Lora)
+    adapters = _subsection(section, "lora", Lora)
     return Model(
         name=str(section.values.get("name", "custom")),
         n_layers=layers,
@@ -108,23 +110,23 @@ def read_model(section: Section, seqlen: int, adapter_dtype: str) -> Model:
         inter_sz=inter,
         n_q_heads=heads,
         n_kv_heads=kv_heads,
-        head_dim=section.whole("head_dim", hidden // heads),
-        vocab_sz=section.whole("vocab_sz"),
+        head_dim=section.integer("head_dim", hidden // heads),
+        vocab_sz=section.integer("vocab_sz"),
         glu=glu,
         rotary_embeds=rotary,
         dropout=dropout,
         tie_embeddings=section.flag("tie_embeddings", False),
-        attention_dropout=section.rate("attention_dropout", dropout),
+        attention_dropout=section.dropout_enabled("attention_dropout", dropout),
         causal=causal,
         norm=section.choice("norm", "rms" if glu else "layer"),
-        norms_per_layer=section.whole("norms_per_layer", 2, most=4),
+        norms_per_layer=section.integer("norms_per_layer", 2, maximum=4),
         qk_norm=section.choice("qk_norm", "none"),
         bias=section.choice("bias", "none" if glu else "all"),
         activation=section.choice("activation", "silu" if glu else "gelu"),
         fused_qkv=fused_qkv,
-        n_positions=section.whole("n_positions", 0 if rotary else seqlen, least=0),
+        n_positions=section.integer("n_positions", 0 if rotary else seqlen, minimum=0),
         sliding_window=window,
-        sliding_layers=min(section.whole("sliding_layers", layers, least=0), layers) if window else 0,
+        sliding_layers=min(section.integer("sliding_layers", layers, minimum=0), layers) if window else 0,
         head=section.choice("head", "lm" if causal else "masked_lm"),
         head_bias=section.flag("head_bias", not causal),
         moe=_read_moe(experts, inter) if experts else None,
@@ -132,7 +134,7 @@ def read_model(section: Section, seqlen: int, adapter_dtype: str) -> Model:
     )
 
 
-def _part(section: Section, key: str, kind: type) -> Section | None:
+def _subsection(section: Section, key: str, kind: type) -> Section | None:
     given = section.values.get(key)
     if given is None or given is False:
         return None
@@ -140,31 +142,31 @@ def _part(section: Section, key: str, kind: type) -> Section | None:
 
 
 def _read_moe(section: Section, inter: int) -> Moe:
-    experts, frequency = section.whole("n_experts"), section.positive("moe_frequency", 1.0)
+    experts, frequency = section.integer("n_experts"), section.positive_float("moe_frequency", 1.0)
     return Moe(
         n_experts=experts,
-        experts_per_token=section.whole("experts_per_token", most=experts),
-        expert_inter_sz=section.whole("expert_inter_sz", inter),
-        capacity_factor=section.positive("capacity_factor", 1.0),
+        experts_per_token=section.integer("experts_per_token", maximum=experts),
+        expert_inter_sz=section.integer("expert_inter_sz", inter),
+        capacity_factor=section.positive_float("capacity_factor", 1.0),
         moe_frequency=min(frequency, 1 / frequency),  # Megatron's 2 and a share of 0.5 both mean every other layer
-        shared_inter_sz=section.whole("shared_inter_sz", 0, least=0),
+        shared_inter_sz=section.integer("shared_inter_sz", 0, minimum=0),
     )
 
 
 def _read_lora(section: Section, glu: bool, causal: bool, fused_qkv: bool, dtype: str) -> Lora:
-    meant: set[str] = set()
-    for typed in to_list(section.values.get("targets", "all-linear")):
-        name = to_choice(typed, section.field("targets"), TARGETS)
-        meant.update(("o", "up", "down") if name == "dense" and not causal else TARGETS[name])  # BERT has three
-    if fused_qkv and meant & {"q", "k", "v"}:
-        meant |= {"q", "k", "v"}
-    targets = tuple(name for name in MATRICES if name in meant and (glu or name != "gate"))
+    targeted: set[str] = set()
+    for spelling in to_list(section.values.get("targets", "all-linear")):
+        name = to_choice(spelling, section.field("targets"), TARGETS)
+        targeted.update(("o", "up", "down") if name == "dense" and not causal else TARGETS[name])  # BERT has three
+    if fused_qkv and targeted & {"q", "k", "v"}:
+        targeted |= {"q", "k", "v"}
+    targets = tuple(name for name in MATRICES if name in targeted and (glu or name != "gate"))
     if not targets:
         raise PlanError("model.lora.targets names no matrix of this model. Write all-linear, or a list such as [q, v].")
     return Lora(
-        rank=section.whole("rank"),
+        rank=section.integer("rank"),
         targets=targets,
-        dropout=section.rate("dropout", False),
+        dropout=section.dropout_enabled("dropout", False),
         dtype=section.choice("dtype", dtype),
         quantize=section.choice("quantize", "none"),
     )

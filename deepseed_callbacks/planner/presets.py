@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 
-def _shape(kind: str, layers: int, hidden: int, inter: int, heads: int, vocab: int, **rest: Any) -> dict[str, Any]:
+def _hf_config(
+    model_type: str, layers: int, hidden: int, inter: int, heads: int, vocab: int, **rest: Any
+) -> dict[str, Any]:
     sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": inter}
-    return {"model_type": kind, **sizes, "num_attention_heads": heads, "vocab_size": vocab, **rest}
+    return {"model_type": model_type, **sizes, "num_attention_heads": heads, "vocab_size": vocab, **rest}
 
 
 def _gpt2(layers: int, hidden: int, heads: int) -> dict[str, Any]:
@@ -16,7 +18,7 @@ def _gpt2(layers: int, hidden: int, heads: int) -> dict[str, Any]:
 
 
 def _llama(layers: int, hidden: int, inter: int, heads: int, tied: bool = False) -> dict[str, Any]:
-    return _shape("llama", layers, hidden, inter, heads, 128256, num_key_value_heads=8, tie_word_embeddings=tied)
+    return _hf_config("llama", layers, hidden, inter, heads, 128256, num_key_value_heads=8, tie_word_embeddings=tied)
 
 
 _BERT = {
@@ -30,20 +32,20 @@ _MIXTRAL = {"num_key_value_heads": 8, "num_local_experts": 8, "num_experts_per_t
 _QWEN3_MOE = {"num_key_value_heads": 4, "head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8}
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "bert-base": _shape("bert", 12, 768, 3072, 12, 30522, **_BERT),
-    "bert-large": _shape("bert", 24, 1024, 4096, 16, 30522, **_BERT),
+    "bert-base": _hf_config("bert", 12, 768, 3072, 12, 30522, **_BERT),
+    "bert-large": _hf_config("bert", 24, 1024, 4096, 16, 30522, **_BERT),
     "gpt2": _gpt2(12, 768, 12),
     "gpt2-medium": _gpt2(24, 1024, 16),
     "gpt2-large": _gpt2(36, 1280, 20),
     "gpt2-xl": _gpt2(48, 1600, 25),
-    "phi-2": _shape("phi", 32, 2560, 10240, 32, 51200, **_PHI),
+    "phi-2": _hf_config("phi", 32, 2560, 10240, 32, 51200, **_PHI),
     "llama3.2-1b": _llama(16, 2048, 8192, 32, tied=True),
     "llama3.2-3b": _llama(28, 3072, 8192, 24, tied=True),
     "llama3-8b": _llama(32, 4096, 14336, 32),
     "llama3-70b": _llama(80, 8192, 28672, 64),
     "llama3-405b": _llama(126, 16384, 53248, 128),
-    "mixtral-8x7b": _shape("mixtral", 32, 4096, 14336, 32, 32000, **_MIXTRAL),
-    "qwen3-30b-a3b": _shape("qwen3_moe", 48, 2048, 6144, 32, 151936, moe_intermediate_size=768, **_QWEN3_MOE),
+    "mixtral-8x7b": _hf_config("mixtral", 32, 4096, 14336, 32, 32000, **_MIXTRAL),
+    "qwen3-30b-a3b": _hf_config("qwen3_moe", 48, 2048, 6144, 32, 151936, moe_intermediate_size=768, **_QWEN3_MOE),
 }
 
 ALIASES = {

@@ -6,16 +6,16 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from .config import read_spec, to_config
-from .layouts import check
-from .machines import chip
-from .memory import Memory, fullest_memory
+from .hardware import lookup_device
+from .layouts import check_layout
+from .memory import Memory, peak_device_memory
 from .spec import Spec
-from .speed import step_time, why_no_speed
-from .weights import counts, flops_per_token
+from .speed import speed_unavailable_reason, step_time
+from .weights import flops_per_token, parameter_counts
 
 # One published MoE layout got 77% faster between two releases of its framework, and those runs had their routing
 # forced to be even. So a real step is more often slower than faster.
-_MOE_RANGE = (0.75, 1.8)
+_MOE_STEP_TIME_RANGE = (0.75, 1.8)
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Plan:
 
     @property
     def parameters(self) -> int:
-        return counts(self.spec.model).total
+        return parameter_counts(self.spec.model).total
 
     @property
     def fits(self) -> bool:
@@ -42,7 +42,9 @@ class Plan:
     def step_s_range(self) -> tuple[float, float] | None:
         """Where a mixture of experts' step is likely to fall."""
         step = self.step_s
-        return (step * _MOE_RANGE[0], step * _MOE_RANGE[1]) if step and self.spec.model.moe else None
+        return (
+            (step * _MOE_STEP_TIME_RANGE[0], step * _MOE_STEP_TIME_RANGE[1]) if step and self.spec.model.moe else None
+        )
 
     @property
     def tokens_per_s(self) -> float | None:
@@ -57,21 +59,25 @@ class Plan:
     @property
     def mfu(self) -> float | None:
         """As the monitor counts it, which for fp8 is against the 16-bit peak."""
-        spec, rate, device = self.spec, self.tokens_per_s, chip(self.spec.hardware.device)
+        spec, rate, device = self.spec, self.tokens_per_s, lookup_device(self.spec.hardware.device)
         if rate is None or device is None:
             return None
         peak = device.flop_s[spec.precision.compute.replace("fp8", "bf16")] * spec.hardware.num_devices
         return rate * flops_per_token(spec.model, spec.data.seqlen) / peak
 
     def to_dict(self) -> dict[str, Any]:
-        sizes, likely, reason = counts(self.spec.model), self.step_s_range, why_no_speed(self.spec)
+        sizes, step_range, reason = (
+            parameter_counts(self.spec.model),
+            self.step_s_range,
+            speed_unavailable_reason(self.spec),
+        )
         return {
             "parameters": sizes.total,
             "trainable_parameters": sizes.trainable,
             "active_parameters": sizes.active,
             "fits": self.fits,
             "step_s": self.step_s,
-            "step_s_range": list(likely) if likely else None,
+            "step_s_range": list(step_range) if step_range else None,
             "tokens_per_s": self.tokens_per_s,
             "tokens_per_day": self.tokens_per_day,
             "mfu": self.mfu,
@@ -83,8 +89,8 @@ class Plan:
 
 
 def evaluate(spec: Spec) -> Plan:
-    check(spec)
-    return Plan(spec, fullest_memory(spec), step_time(spec))
+    check_layout(spec)
+    return Plan(spec, peak_device_memory(spec), step_time(spec))
 
 
 def plan(config: Any) -> Plan:

@@ -8,16 +8,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from .config import changed, read_spec
+from .config import read_spec, with_changes
 from .errors import PlanError
-from .layouts import divisors, tensor_splits
-from .memory import fullest_memory
+from .layouts import divisors, valid_tp_sizes
+from .memory import peak_device_memory
 from .result import Plan
-from .section import to_choice, to_list, to_number, to_whole
+from .section import to_choice, to_int, to_list, to_number
 from .spec import OPTIONS, Data, Parallelism, Spec
-from .speed import step_time, why_no_speed
+from .speed import speed_unavailable_reason, step_time
 
-MOST_LAYOUTS = 50_000
+MAX_LAYOUTS = 50_000
 _CHECKPOINTING = OPTIONS["performance.activation_checkpointing_type"]  # from the fastest to the leanest
 _VIRTUAL_STAGES = (1, 2, 4)
 _SEARCHED = ("tp", "pp", "cp", "dp", "ep", "etp", "vpp", "layers_per_stage")
@@ -41,72 +41,72 @@ def search_plans(
     The model, the hardware, the precision and the global batch stay as they are. ``checkpointing`` is the kinds to try,
     by default all. ``zero_levels`` is the stages to try, by default all, unless the configuration sets one.
     """
-    top_k, fraction = to_whole(top_k, "top_k"), to_number(memory_fraction, "memory_fraction")
+    top_k, fraction = to_int(top_k, "top_k"), to_number(memory_fraction, "memory_fraction")
     if not 0 < fraction <= 1:
         raise PlanError(f"memory_fraction is {fraction:g}. It must be above 0 and at most 1, such as 0.9.")
     given = dict(tp=max_tp, pp=max_pp, cp=max_cp, ep=max_ep, microbatch_sz=max_microbatch_sz)
-    limits = {name: to_whole(limit, f"max_{name}") for name, limit in given.items()}
-    asked = _CHECKPOINTING if checkpointing is None else to_list(checkpointing)
-    kinds = sorted({to_choice(kind, "checkpointing", _CHECKPOINTING) for kind in asked}, key=_CHECKPOINTING.index)
+    limits = {name: to_int(limit, f"max_{name}") for name, limit in given.items()}
+    requested = _CHECKPOINTING if checkpointing is None else to_list(checkpointing)
+    kinds = sorted({to_choice(kind, "checkpointing", _CHECKPOINTING) for kind in requested}, key=_CHECKPOINTING.index)
     if not kinds:
         raise PlanError(f"checkpointing is empty. Name one or more of {', '.join(_CHECKPOINTING)}.")
 
-    jobs = _jobs(config, zero_levels)
+    jobs = _specs_by_zero_level(config, zero_levels)
     if not jobs:
         raise PlanError("zero_levels is empty. Name one or more of 0, 1, 2 and 3.")
-    if reason := why_no_speed(jobs[0]):
+    if reason := speed_unavailable_reason(jobs[0]):
         raise PlanError(f"hardware.device: a search ranks layouts by speed. {reason} Name a listed device.")
     if jobs[0].performance.attention == "flash" and "none" in kinds and "selective" in kinds:
         kinds.remove("selective")  # the same plan: fused attention keeps no scores
 
-    every = ((job, layout, micro) for job in jobs for layout, micro in _layouts(job, limits))
-    candidates = list(itertools.islice(every, MOST_LAYOUTS + 1))
-    if len(candidates) > MOST_LAYOUTS:
+    all_candidates = ((job, layout, micro) for job in jobs for layout, micro in _layouts(job, limits))
+    candidates = list(itertools.islice(all_candidates, MAX_LAYOUTS + 1))
+    if len(candidates) > MAX_LAYOUTS:
         raise PlanError(
-            f"The search has more than {MOST_LAYOUTS:,} layouts. Lower max_tp, max_pp, max_cp, max_ep or "
+            f"The search has more than {MAX_LAYOUTS:,} layouts. Lower max_tp, max_pp, max_cp, max_ep or "
             "max_microbatch_sz, or set parallelism.zero_level."
         )
     return _fastest(candidates, kinds, fraction, top_k)
 
 
-def _jobs(config: Any, zero_levels: Iterable[int] | int | None) -> list[Spec]:
+def _specs_by_zero_level(config: Any, zero_levels: Iterable[int] | int | None) -> list[Spec]:
     """The configuration at each ZeRO stage, with no layout. The default global batch is a micro batch a device."""
-    free = changed(config, {f"parallelism.{key}": None for key in _SEARCHED})
-    own = read_spec(free)
+    without_layout = with_changes(config, {f"parallelism.{key}": None for key in _SEARCHED})
+    configured = read_spec(without_layout)
     if zero_levels is None:
-        fixed = "zero_level" in free["parallelism"] or own.hardware.num_devices == 1
-        levels = [own.parallelism.zero_level] if fixed else list(range(own.parallelism.zero_level, 4))
+        fixed = "zero_level" in without_layout["parallelism"] or configured.hardware.num_devices == 1
+        levels = [configured.parallelism.zero_level] if fixed else list(range(configured.parallelism.zero_level, 4))
     else:
-        levels = sorted({to_whole(level, "zero_levels", 0, 3) for level in to_list(zero_levels)})
-    if own.optimizer.offload_params and set(levels) - {3}:
+        levels = sorted({to_int(level, "zero_levels", 0, 3) for level in to_list(zero_levels)})
+    if configured.optimizer.offload_params and set(levels) - {3}:
         raise PlanError("optimizer.offload_params needs sharded weights. Search ZeRO level 3 only.")
-    return [read_spec(changed(free, {"parallelism.zero_level": level})) for level in levels]
+    return [read_spec(with_changes(without_layout, {"parallelism.zero_level": level})) for level in levels]
 
 
 def _layouts(job: Spec, limits: dict[str, int]) -> Iterator[tuple[Parallelism, int]]:
     model, devices, gbs = job.model, job.hardware.num_devices, job.data.gbs
 
-    def within(name: str, whole: int) -> Iterator[int]:
-        return itertools.takewhile(limits[name].__ge__, divisors(whole))
+    def divisors_within_limit(name: str, total: int) -> Iterator[int]:
+        return itertools.takewhile(limits[name].__ge__, divisors(total))
 
-    for tp in (tp for tp in within("tp", devices) if tp in tensor_splits(model)):
-        for pp in (pp for pp in within("pp", devices // tp) if pp <= model.n_layers):
+    for tp in (tp for tp in divisors_within_limit("tp", devices) if tp in valid_tp_sizes(model)):
+        for pp in (pp for pp in divisors_within_limit("pp", devices // tp) if pp <= model.n_layers):
             experts = [(1, 1)]
             if model.moe:
                 experts = [
                     (ep, etp)
-                    for ep in within("ep", model.moe.n_experts)
+                    for ep in divisors_within_limit("ep", model.moe.n_experts)
                     for etp in {1, tp}
                     if model.moe.expert_inter_sz % etp == 0 and (devices // pp) % (ep * etp) == 0
                 ]
-            for cp in within("cp", devices // tp // pp):
+            for cp in divisors_within_limit("cp", devices // tp // pp):
                 dp = devices // (tp * pp * cp)
                 if gbs % dp or job.data.seqlen % cp:
                     continue
                 for (ep, etp), vpp in itertools.product(experts, _VIRTUAL_STAGES if pp > 1 else (1,)):
                     if vpp <= model.n_layers // pp:
                         layout = replace(job.parallelism, tp=tp, pp=pp, cp=cp, dp=dp, ep=ep, etp=etp, vpp=vpp)
-                        for micro in within("microbatch_sz", gbs // dp):
+                        for micro in divisors_within_limit("microbatch_sz", gbs // dp):
                             if vpp == 1 or (gbs // dp // micro) % pp == 0:  # as interleaved schedules demand
                                 yield layout, micro
 
@@ -115,21 +115,21 @@ def _fastest(
     candidates: list[tuple[Spec, Parallelism, int]], kinds: list[str], fraction: float, top_k: int
 ) -> list[Plan]:
     best: list[tuple[float, int, Plan]] = []  # a heap with the slowest on top
-    ways = {
+    performance_by_kind = {
         kind: replace(candidates[0][0].performance, activation_checkpointing_type=kind) for kind in kinds if candidates
     }
-    order = itertools.count()
+    tie_breaker = itertools.count()
     for job, layout, micro in candidates:
         data = Data(job.data.gbs, job.data.seqlen, micro)
         for kind in kinds:
-            spec = Spec(job.model, data, job.hardware, job.precision, ways[kind], job.optimizer, layout)
+            spec = Spec(job.model, data, job.hardware, job.precision, performance_by_kind[kind], job.optimizer, layout)
             time = step_time(spec) or {}
             step_s = sum(time.values())
             if len(best) == top_k and step_s >= -best[0][0]:
                 break  # the later kinds only recompute more
-            memory = fullest_memory(spec)
+            memory = peak_device_memory(spec)
             if memory.peak_bytes <= fraction * memory.capacity_bytes:
                 push = heapq.heappush if len(best) < top_k else heapq.heappushpop
-                push(best, (-step_s, -next(order), Plan(spec, memory, time)))
+                push(best, (-step_s, -next(tie_breaker), Plan(spec, memory, time)))
                 break  # a layout is listed once, with the least recomputation that fits
     return [found for _, _, found in sorted(best, reverse=True)]

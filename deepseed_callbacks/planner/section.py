@@ -15,10 +15,10 @@ from ..core.suggest import suggest
 from .errors import PlanError
 from .spec import OPTIONS
 
-LARGEST = 2**32  # above any real size, and small enough to list its divisors at once
+MAX_VALUE = 2**32  # above any real size, and small enough to list its divisors at once
 _SUFFIXES = {"": 1, "k": 1024, "m": 1024**2}
 _NUMBER = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([km]?)")
-_GROUPED = re.compile(r"[1-9]\d{0,2}(?:[,_\s]\d{3})+")
+_THOUSANDS_GROUPED = re.compile(r"[1-9]\d{0,2}(?:[,_\s]\d{3})+")
 _FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _SYNONYMS = {
     "float32": "fp32",
@@ -34,7 +34,7 @@ _SYNONYMS = {
 
 
 @lru_cache(maxsize=1024)
-def squashed(name: str) -> str:
+def normalised_name(name: str) -> str:
     """A name without the letter case and the separators that people vary."""
     return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name).lower())
 
@@ -43,7 +43,7 @@ def to_number(value: Any, field: str) -> float:
     number = math.nan
     if isinstance(value, str):
         text = value.strip().lower()
-        if match := _NUMBER.fullmatch(re.sub(r"[,_\s]", "", text) if _GROUPED.fullmatch(text) else text):
+        if match := _NUMBER.fullmatch(re.sub(r"[,_\s]", "", text) if _THOUSANDS_GROUPED.fullmatch(text) else text):
             number = float(match[1]) * _SUFFIXES[match[2]]
     elif isinstance(value, Real) and not isinstance(value, bool):
         with suppress(OverflowError):
@@ -53,19 +53,21 @@ def to_number(value: Any, field: str) -> float:
     return number
 
 
-def to_whole(value: Any, field: str, least: int = 1, most: int = LARGEST) -> int:
+def to_int(value: Any, field: str, minimum: int = 1, maximum: int = MAX_VALUE) -> int:
     if isinstance(value, str) and re.fullmatch(r"\s*[1-9]\d{0,2}\.000\s*", value):
         raise PlanError(f"{field} is {value!r}, where the point may mark thousands. Write it without one.")
     number = value if type(value) is int else to_number(value, field)
-    if number != int(number) or not least <= number <= most:
-        bounds = f"of {least} or more" if most == LARGEST and number < most else f"from {least} to {most:,}"
+    if number != int(number) or not minimum <= number <= maximum:
+        bounds = (
+            f"of {minimum} or more" if maximum == MAX_VALUE and number < maximum else f"from {minimum} to {maximum:,}"
+        )
         raise PlanError(f"{field} is {value!r:.60}. It must be a whole number {bounds}.")
     return int(number)
 
 
 def to_choice(value: Any, field: str, choices: Iterable[str]) -> str:
-    known = {squashed(choice): choice for choice in choices}
-    name = squashed(str(value))
+    known = {normalised_name(choice): choice for choice in choices}
+    name = normalised_name(str(value))
     found = known.get(name) or known.get(_SYNONYMS.get(name, ""))
     if found is None:
         raise PlanError(f"{field} is {value!r:.60}, which is not known. {suggest(str(value), known.values())}")
@@ -81,21 +83,23 @@ def to_list(value: Any) -> list[Any]:
 class Section:
     """A mapping whose keys have been checked. A null value counts as left out."""
 
-    def __init__(self, path: str, given: Any, keys: Iterable[str], elsewhere: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, path: str, given: Any, keys: Iterable[str], section_of_key: Mapping[str, str] | None = None
+    ) -> None:
         self.path = path
-        known = {squashed(key): key for key in keys}
+        known = {normalised_name(key): key for key in keys}
         if given is not None and not isinstance(given, Mapping):
             raise PlanError(
                 f"{path or 'The configuration'} is {given!r:.60}. It must be a mapping, with keys such as "
                 f"{', '.join(list(known.values())[:4])}."
             )
         self.values: dict[str, Any] = {}
-        for typed, value in (given or {}).items():
-            key = known.get(squashed(str(typed)))
+        for spelling, value in (given or {}).items():
+            key = known.get(normalised_name(str(spelling)))
             if key is None:
-                home = (elsewhere or {}).get(squashed(str(typed)))
-                fix = f"It belongs under {home}." if home else suggest(str(typed), known.values())
-                raise PlanError(f"{self.field(typed)} is not a known key. {fix}")
+                right_section = (section_of_key or {}).get(normalised_name(str(spelling)))
+                fix = f"It belongs under {right_section}." if right_section else suggest(str(spelling), known.values())
+                raise PlanError(f"{self.field(spelling)} is not a known key. {fix}")
             if key in self.values:
                 raise PlanError(f"{self.field(key)} is given twice. Remove one.")
             if value is not None:
@@ -107,22 +111,22 @@ class Section:
     def field(self, key: str) -> str:
         return f"{self.path}.{key}" if self.path else key
 
-    def whole(self, key: str, default: int | None = None, least: int = 1, most: int = LARGEST) -> int:
+    def integer(self, key: str, default: int | None = None, minimum: int = 1, maximum: int = MAX_VALUE) -> int:
         if key in self.values:
-            return to_whole(self.values[key], self.field(key), least, most)
+            return to_int(self.values[key], self.field(key), minimum, maximum)
         if default is None:
             raise PlanError(f"{self.field(key)} is missing. Add it, as a whole number.")
         return default
 
-    def positive(self, key: str, default: float, most: float = LARGEST) -> float:
+    def positive_float(self, key: str, default: float, maximum: float = MAX_VALUE) -> float:
         if key not in self.values:
             return default
         value = self.values[key]
         if isinstance(value, str) and key.endswith("_gb"):
             value = re.sub(r"(?i)gi?b\s*$", "", value)
         number = to_number(value, self.field(key))
-        if not 1 / LARGEST <= number <= most:
-            raise PlanError(f"{self.field(key)} is {number:g}. It must be above 0 and at most {most:g}.")
+        if not 1 / MAX_VALUE <= number <= maximum:
+            raise PlanError(f"{self.field(key)} is {number:g}. It must be above 0 and at most {maximum:g}.")
         return number
 
     def flag(self, key: str, default: bool) -> bool:
@@ -132,7 +136,7 @@ class Section:
             raise PlanError(f"{self.field(key)} is {value!r:.60}. It must be true or false.")
         return found
 
-    def rate(self, key: str, default: bool) -> bool:
+    def dropout_enabled(self, key: str, default: bool) -> bool:
         """Whether a dropout is on, given as a flag or as its probability."""
         with suppress(PlanError):
             if 0 <= (probability := to_number(self.values.get(key), key)) < 1:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-WIDTHS = {"fp32": 4, "fp16": 2, "bf16": 2, "fp8": 1}  # bytes
+DTYPE_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "fp8": 1}  # bytes
 
 OPTIONS: dict[str, tuple[str, ...]] = {
     "model.norm": ("rms", "layer"),
@@ -14,10 +14,10 @@ OPTIONS: dict[str, tuple[str, ...]] = {
     "model.head": ("lm", "masked_lm", "classifier"),
     "model.lora.dtype": ("fp32", "fp16", "bf16"),
     "model.lora.quantize": ("none", "int8", "nf4"),
-    "precision.compute": tuple(WIDTHS),
-    "precision.params": tuple(WIDTHS),
-    "precision.grads": tuple(WIDTHS),
-    "precision.reduce": tuple(WIDTHS),
+    "precision.compute": tuple(DTYPE_BYTES),
+    "precision.params": tuple(DTYPE_BYTES),
+    "precision.grads": tuple(DTYPE_BYTES),
+    "precision.reduce": tuple(DTYPE_BYTES),
     "performance.activation_checkpointing_type": ("none", "selective", "selective_op", "full"),
     "performance.attention": ("flash", "eager"),
     "performance.framework": ("transformers", "torchtitan", "megatron", "nanotron"),
@@ -119,7 +119,7 @@ class Precision:
     @property
     def width(self) -> int:
         """The bytes of an activation. With fp8 only the matmuls' inputs are narrower."""
-        return max(WIDTHS[self.compute], 2)
+        return max(DTYPE_BYTES[self.compute], 2)
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,106 +2,112 @@
 
 from __future__ import annotations
 
-from .activations import activations
+from .activations import activations_per_token
+from .compute_time import ComputeTimes, compute_times, sustained_flop_s
 from .constants import FITTED, Constants
 from .frameworks import FRAMEWORKS, uses_deepspeed
-from .kernels import Kernels, kernels, sustained_flop_s
-from .layouts import stage_layers, telling_stages
-from .machines import Chip, chip
+from .hardware import DeviceSpecs, lookup_device
+from .layouts import bottleneck_candidates, stage_layers
+from .model_state import ModelState, stage_state
 from .network import Network
-from .spec import WIDTHS, Spec
-from .state import State, stage_state
-from .weights import Weights, weights
+from .spec import DTYPE_BYTES, Spec
+from .weights import DeviceParameters, device_parameters
 
-_BACKWARD_SHARE = 2 / 3
-_HOST_UPDATES_S = 5e8  # parameters a second for DeepSpeed's CPU Adam, on the few cores that each device has
+_BACKWARD_FRACTION = 2 / 3
+_CPU_ADAM_PARAMS_PER_S = 5e8  # parameters a second for DeepSpeed's CPU Adam, on the few cores that each device has
 _NEWTON_SCHULZ_FLOPS = 30  # Muon's five rounds of three matmuls, for each weight and row of its matrix
 
 
-def _tensor_s(spec: Spec, network: Network, layer: Kernels) -> float:
+def _tp_comm_s(spec: Spec, network: Network, layer: ComputeTimes) -> float:
     """Two all-reduces in a layer's forward and two in its backward. Under sequence parallelism, the same bytes."""
     model, layout = spec.model, spec.parallelism
     passes = 3 if spec.performance.activation_checkpointing_type == "full" else 2
     blocks = min(model.norms_per_layer, 2)
-    total = 2 * blocks * passes * network.gather_s(spec.tokens * model.hidden_sz * spec.precision.width, layout.tp, 1)
-    if FRAMEWORKS[spec.performance.framework].vendor_kernels:  # in backward they run beside the weight's gradient
+    total = (
+        2 * blocks * passes * network.all_gather_s(spec.tokens * model.hidden_sz * spec.precision.width, layout.tp, 1)
+    )
+    if FRAMEWORKS[spec.performance.framework].transformer_engine:  # in backward they run beside the weight's gradient
         total -= min(total / passes, layer.layer_s / 3)
     return total
 
 
-def _context_s(spec: Spec, network: Network, layer: Kernels, constants: Constants) -> float:
+def _cp_comm_s(spec: Spec, network: Network, layer: ComputeTimes, constants: Constants) -> float:
     """Keys and values go round a ring in forward, and again with their gradients in backward."""
     model, layout = spec.model, spec.parallelism
     if layout.cp == 1:
         return 0.0
     block = spec.tokens * 2 * model.kv_width / min(layout.tp, model.n_kv_heads) * spec.precision.width
     passes = 4 if spec.performance.activation_checkpointing_type == "full" else 3
-    total = passes * network.gather_s(block * layout.cp, layout.cp, layout.tp)
-    waits = not FRAMEWORKS[spec.performance.framework].vendor_kernels
+    total = passes * network.all_gather_s(block * layout.cp, layout.cp, layout.tp)
+    waits = not FRAMEWORKS[spec.performance.framework].transformer_engine
     wait_s = waits * constants.ring_wait * layer.attention_s * (1 - 1 / layout.cp)
     return max(total - layer.attention_s, total / layout.cp) + wait_s
 
 
-def _expert_s(spec: Spec, network: Network) -> float:
+def _ep_comm_s(spec: Spec, network: Network) -> float:
     """Tokens go to their experts and come back, in forward and in backward."""
     model, layout = spec.model, spec.parallelism
     if model.moe is None:
         return 0.0
     copies = spec.tokens / layout.tp * model.moe.experts_per_token * model.moe.capacity_factor
     nbytes = copies * model.hidden_sz * spec.precision.width
-    merged = model.moe.experts_per_token if FRAMEWORKS[spec.performance.framework].vendor_kernels else 1
-    one_way = network.exchange_s(nbytes, layout.ep, layout.etp, merged)
-    one_way += network.gather_s(nbytes * layout.etp, layout.etp, 1)
+    deduplicated_copies = (
+        model.moe.experts_per_token if FRAMEWORKS[spec.performance.framework].transformer_engine else 1
+    )
+    one_way = network.all_to_all_s(nbytes, layout.ep, layout.etp, deduplicated_copies)
+    one_way += network.all_gather_s(nbytes * layout.etp, layout.etp, 1)
     return model.moe_share * one_way * (6 if spec.performance.activation_checkpointing_type == "full" else 4)
 
 
-def _data_s(spec: Spec, network: Network, state: State, sizes: Weights, layers: int, batch_s: float) -> float:
+def _dp_comm_s(
+    spec: Spec, network: Network, state: ModelState, sizes: DeviceParameters, layers: int, micro_batch_s: float
+) -> float:
     """What the compute of a micro-batch, ``batch_s``, does not hide of gathering weights and reducing gradients."""
     layout, precision, lora = spec.parallelism, spec.precision, spec.model.lora
 
     def collective_s(count: float, experts: float, width: int) -> float:
-        dense = network.gather_s((count - experts) * width, layout.replicas, layout.tp)
-        return dense + network.gather_s(experts * width, layout.expert_replicas, layout.ep * layout.etp)
+        dense = network.all_gather_s((count - experts) * width, layout.replicas, layout.tp)
+        return dense + network.all_gather_s(experts * width, layout.expert_replicas, layout.ep * layout.etp)
 
-    def exposed(total: float, cover: float, pieces: float) -> float:
-        return max(total - cover, total / pieces)
+    def exposed(total: float, overlappable: float, pieces: float) -> float:
+        return max(total - overlappable, total / pieces)
 
-    width = max(WIDTHS[precision.reduce], WIDTHS[lora.dtype] if lora else 0)
-    scatter = collective_s(state.trained, state.trained_experts, width)
-    buckets, backward_s = layout.n_param_buckets, _BACKWARD_SHARE * batch_s
+    width = max(DTYPE_BYTES[precision.reduce], DTYPE_BYTES[lora.dtype] if lora else 0)
+    scatter = collective_s(state.trainable_count, state.trainable_expert_count, width)
+    buckets, backward_s = layout.n_param_buckets, _BACKWARD_FRACTION * micro_batch_s
     if layout.zero_level == 3:
-        gather = collective_s(state.held, layers * sizes.experts, precision.width)
+        gather = collective_s(state.param_count, layers * sizes.experts, precision.width)
         if layout.pp > 1:
-            return exposed(gather + scatter, batch_s, buckets)
-        return spec.micro_batches * exposed(2 * gather + scatter, batch_s, max(layers, 1))
+            return exposed(gather + scatter, micro_batch_s, buckets)
+        return spec.micro_batches * exposed(2 * gather + scatter, micro_batch_s, max(layers, 1))
     if uses_deepspeed(spec):  # by default it overlaps nothing, and ZeRO-2 reduces after every micro-batch
-        gather = collective_s(state.trained, state.trained_experts, WIDTHS[precision.params])
+        gather = collective_s(state.trainable_count, state.trainable_expert_count, DTYPE_BYTES[precision.params])
         return 2 * scatter * (spec.micro_batches if layout.zero_level == 2 else 1) + gather * bool(layout.zero_level)
     if layout.zero_level == 0:
         return exposed(2 * scatter, backward_s, buckets)
-    gather = collective_s(state.trained, state.trained_experts, precision.width)
-    return exposed(scatter, backward_s, buckets) + exposed(gather, batch_s - backward_s, buckets)
+    gather = collective_s(state.trainable_count, state.trainable_expert_count, precision.width)
+    return exposed(scatter, backward_s, buckets) + exposed(gather, micro_batch_s - backward_s, buckets)
 
 
-def _optimizer_s(spec: Spec, device: Chip, bandwidth: float, state: State) -> float:
+def _optimizer_s(spec: Spec, device: DeviceSpecs, bandwidth: float, state: ModelState) -> float:
     if spec.optimizer.offload:
         trips = spec.micro_batches if spec.parallelism.zero_level >= 2 else 1
         # Between micro-batches the sum of the gradients goes to the host and comes back.
-        moved = state.shard * (4 + spec.precision.width * (2 * trips - 1))
+        moved = state.shard_count * (4 + spec.precision.width * (2 * trips - 1))
         moved += 2 * spec.micro_batches * state.host_parameters
-        return state.shard / _HOST_UPDATES_S + moved / device.host_bytes_s
-    gradients = state.shard * WIDTHS[spec.precision.grads]
+        return state.shard_count / _CPU_ADAM_PARAMS_PER_S + moved / device.host_bytes_s
+    gradients = state.shard_count * DTYPE_BYTES[spec.precision.grads]
     # State and weights are read and written. Gradients are also measured, clipped and cleared.
-    moved = 2 * (state.optimizer + state.shard * WIDTHS[spec.precision.params]) + 5 * gradients
+    moved = 2 * (state.optimizer + state.shard_count * DTYPE_BYTES[spec.precision.params]) + 5 * gradients
     total = moved * (1 if spec.optimizer.fused else 2.5) / bandwidth
     if spec.optimizer.optimizer_type == "muon":
         rows = spec.model.lora.rank if spec.model.lora else spec.model.hidden_sz
-        total += _NEWTON_SCHULZ_FLOPS * state.shard * rows / sustained_flop_s(device, spec.precision.compute)
+        total += _NEWTON_SCHULZ_FLOPS * state.shard_count * rows / sustained_flop_s(device, spec.precision.compute)
     return total
 
 
-def why_no_speed(spec: Spec) -> str | None:
-    device, compute = chip(spec.hardware.device), spec.precision.compute
+def speed_unavailable_reason(spec: Spec) -> str | None:
+    device, compute = lookup_device(spec.hardware.device), spec.precision.compute
     if device is None:
         return "The speed of this device is not known."
     if compute not in device.flop_s:
@@ -111,36 +117,39 @@ def why_no_speed(spec: Spec) -> str | None:
 
 def step_time(spec: Spec, constants: Constants = FITTED) -> dict[str, float] | None:
     """Seconds by cause, which add up to the step. None where `why_no_speed` has a reason."""
-    device = chip(spec.hardware.device)
-    if device is None or why_no_speed(spec) or not spec.hardware.memory_bw_gbyte_s:
+    device = lookup_device(spec.hardware.device)
+    if device is None or speed_unavailable_reason(spec) or not spec.hardware.memory_bw_gbyte_s:
         return None
-    layout, batches, split = spec.parallelism, spec.micro_batches, stage_layers(spec)
+    layout, batches, layer_counts = spec.parallelism, spec.micro_batches, stage_layers(spec)
     bandwidth, network = spec.hardware.memory_bw_gbyte_s * 1e9, Network(spec.hardware)
-    layer, each = kernels(spec, device, bandwidth, constants), activations(spec)
+    layer, per_token = compute_times(spec, device, bandwidth, constants), activations_per_token(spec)
     if spec.performance.offload_activations:  # the copies overlap the layer, out and back
-        layer_s = max(layer.layer_s, 2 * spec.tokens * each.kept / device.host_bytes_s - layer.replay_s)
+        layer_s = max(layer.layer_s, 2 * spec.tokens * per_token.saved / device.host_bytes_s - layer.recompute_s)
     else:
         layer_s = layer.layer_s
     per_layer = {
         "compute": layer_s,
-        "recompute": layer.replay_s,
-        "tp_comm": _tensor_s(spec, network, layer),
-        "cp_comm": _context_s(spec, network, layer, constants),
-        "ep_comm": _expert_s(spec, network),
+        "recompute": layer.recompute_s,
+        "tp_comm": _tp_comm_s(spec, network, layer),
+        "cp_comm": _cp_comm_s(spec, network, layer, constants),
+        "ep_comm": _ep_comm_s(spec, network),
     }
     whole_layer_s, last = sum(per_layer.values()), layout.pp - 1
-    stage = max(telling_stages(split), key=lambda at: split[at] * whole_layer_s + (at == last) * layer.head_s)
-    batch_s = split[stage] * whole_layer_s + (stage == last) * layer.head_s
+    stage = max(
+        bottleneck_candidates(layer_counts),
+        key=lambda index: layer_counts[index] * whole_layer_s + (index == last) * layer.head_s,
+    )
+    micro_batch_s = layer_counts[stage] * whole_layer_s + (stage == last) * layer.head_s
 
-    time = {cause: batches * split[stage] * seconds for cause, seconds in per_layer.items()}
+    time = {cause: batches * layer_counts[stage] * seconds for cause, seconds in per_layer.items()}
     time["compute"] += batches * (stage == last) * layer.head_s
-    sizes = weights(spec.model, layout.tp, layout.ep, layout.etp)
-    state = stage_state(spec, sizes, split[stage], stage == 0, stage == last)
-    time["dp_comm"] = _data_s(spec, network, state, sizes, split[stage], batch_s)
-    hop_s = network.send_s(spec.tokens * each.boundary, layout.pp, layout.tp * layout.replicas) if last else 0.0
+    sizes = device_parameters(spec.model, layout.tp, layout.ep, layout.etp)
+    state = stage_state(spec, sizes, layer_counts[stage], stage == 0, stage == last)
+    time["dp_comm"] = _dp_comm_s(spec, network, state, sizes, layer_counts[stage], micro_batch_s)
+    hop_s = network.send_s(spec.tokens * per_token.layer_input, layout.pp, layout.tp * layout.replicas) if last else 0.0
     time["pp_comm"] = 2 * hop_s * (batches * layout.vpp + last)
     # The slowest stage waits while one micro-batch passes through all the others.
-    others_s = spec.model.n_layers * whole_layer_s + layer.head_s - batch_s
+    others_s = spec.model.n_layers * whole_layer_s + layer.head_s - micro_batch_s
     rounds = layout.vpp if batches >= layout.pp else 1  # interleaving needs a micro-batch for every stage
     time["pipeline_bubble"] = max(others_s, 0.0) / rounds if last else 0.0
     time["optimizer"] = _optimizer_s(spec, device, bandwidth, state)

@@ -13,13 +13,13 @@ import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from .config import as_typed, read_spec
+from .config import explicit_settings, read_spec
 from .errors import PlanError
-from .fakes import AsOnCuda, Tally, make_fake
-from .huggingface import NAMES
-from .machines import CPU
+from .fakes import EmulateCuda, MemoryTracker, make_fake
+from .hardware import CPU
+from .huggingface import HF_KEYS
 from .models import TARGETS, model_section, source_config, target_name
-from .section import squashed
+from .section import normalised_name
 from .spec import Lora, Spec
 
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -28,7 +28,7 @@ _HEADS = {"lm": "CausalLM", "masked_lm": "MaskedLM", "classifier": "SequenceClas
 
 
 @dataclass(frozen=True)
-class Traced:
+class TracedMemory:
     """Tensors only: a kernel's workspace and the allocator's slack are not seen."""
 
     parameters_bytes: int
@@ -41,8 +41,8 @@ class Traced:
         return asdict(self)
 
 
-def trace(config: Any) -> Traced:
-    sections = as_typed(config)
+def trace(config: Any) -> TracedMemory:
+    sections = explicit_settings(config)
     section = model_section(sections["model"])
     source = source_config(section)
     if source is None:
@@ -50,14 +50,14 @@ def trace(config: Any) -> Traced:
     for key in section.values.keys() - {"preset", "hf", "name", "lora", "head", *_SIZES}:
         raise PlanError(f"model.{key} cannot be changed in a trace. Change it in a copy of the config.json.")
     # The model may be one that the formulas refuse, so the other settings are read beside a stand-in.
-    stand_in = dict.fromkeys(_SIZES, 1) | {"lora": section.values.get("lora")}
-    spec = read_spec(sections | {"model": stand_in})
+    placeholder_model = dict.fromkeys(_SIZES, 1) | {"lora": section.values.get("lora")}
+    spec = read_spec(sections | {"model": placeholder_model})
     _refuse_untraceable(spec)
-    sizes = {key: section.whole(key) for key in _SIZES if key in section}
+    sizes = {key: section.integer(key) for key in _SIZES if key in section}
     head = section.choice("head", "lm") if "head" in section else None
     try:
         with _quiet_transformers():
-            model = _build(_resized(source[1], sizes), head, spec)
+            model = _build_model(_resized(source[1], sizes), head, spec)
             return _train(model, spec)
     except ImportError as error:
         raise PlanError(f"A trace needs transformers, and peft for LoRA: {error}.") from None
@@ -113,14 +113,14 @@ def _quiet_transformers() -> Iterator[None]:
 def _resized(config: dict[str, Any], sizes: dict[str, int]) -> dict[str, Any]:
     config = dict(config)
     for key, size in sizes.items():
-        fallback = "n_inner" if key == "inter_sz" and "n_embd" in config else NAMES[key][0]
-        config[next((name for name in NAMES[key] if name in config), fallback)] = size
+        fallback = "n_inner" if key == "inter_sz" and "n_embd" in config else HF_KEYS[key][0]
+        config[next((name for name in HF_KEYS[key] if name in config), fallback)] = size
     if "n_layers" in sizes and config.get("layer_types"):
         config["layer_types"] = (config["layer_types"] * sizes["n_layers"])[: sizes["n_layers"]]
     return config
 
 
-def _head(config: Any) -> str:
+def _auto_class_suffix(config: Any) -> str:
     import transformers
 
     if any("Classification" in name for name in config.architectures or ()):
@@ -130,35 +130,35 @@ def _head(config: Any) -> str:
     return "MaskedLM" if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING else "CausalLM"
 
 
-def _build(fields: dict[str, Any], head: str | None, spec: Spec) -> nn.Module:
+def _build_model(fields: dict[str, Any], head: str | None, spec: Spec) -> nn.Module:
     import transformers
 
     config = transformers.AutoConfig.for_model(**fields)
     config.use_cache = False  # as the Trainer has it
     if getattr(config, "pad_token_id", None) is None:
         config.pad_token_id = 0  # a classifier looks for it
-    kind = getattr(transformers, f"AutoModelFor{_HEADS[head] if head else _head(config)}")
+    auto_class = getattr(transformers, f"AutoModelFor{_HEADS[head] if head else _auto_class_suffix(config)}")
     eager = {"attn_implementation": "eager"} if spec.performance.attention == "eager" else {}
     with torch.device("meta"):
-        model = kind.from_config(config, dtype=_DTYPES[spec.precision.params], trust_remote_code=False, **eager)
+        model = auto_class.from_config(config, dtype=_DTYPES[spec.precision.params], trust_remote_code=False, **eager)
         if spec.performance.activation_checkpointing_type == "full":
             model.gradient_checkpointing_enable({"use_reentrant": False})
         if spec.model.lora:
-            model = _adapt(model, spec.model.lora)
+            model = _add_lora(model, spec.model.lora)
     trained: nn.Module = model.train()
     return trained
 
 
-def _adapt(model: Any, lora: Lora) -> Any:
+def _add_lora(model: Any, lora: Lora) -> Any:
     import peft
 
-    meant = {squashed(name): set(matrices) for name, matrices in TARGETS.items()}
+    matrices_by_target = {normalised_name(name): set(matrices) for name, matrices in TARGETS.items()}
     targets = [
         name
         for name, module in model.named_modules()
         if type(module).__name__ in ("Linear", "Conv1D")
         and any(part.isdigit() for part in name.split("."))  # inside a block
-        and meant.get(squashed(target_name(name)), set()) & set(lora.targets)
+        and matrices_by_target.get(normalised_name(target_name(name)), set()) & set(lora.targets)
     ]
     settings = peft.LoraConfig(r=lora.rank, target_modules=targets, lora_dropout=0.05 * lora.dropout)
     model = peft.get_peft_model(model, settings)
@@ -176,35 +176,39 @@ def _optimizer(parameters: list[torch.Tensor], spec: Spec) -> torch.optim.Optimi
     return torch.optim.SGD(parameters, momentum=0.9 * (kind == "sgd"), foreach=foreach)
 
 
-def _train(model: nn.Module, spec: Spec) -> Traced:
-    precision, tally = spec.precision, Tally()
-    narrower = precision.autocast or precision.compute != precision.params
+def _train(model: nn.Module, spec: Spec) -> TracedMemory:
+    precision, tracker = spec.precision, MemoryTracker()
+    use_autocast = precision.autocast or precision.compute != precision.params
     shape = (spec.data.microbatch_sz, spec.data.seqlen)
     classifies = "Classification" in type(getattr(model, "get_base_model", lambda: model)()).__name__
-    with FakeTensorMode(allow_non_fake_inputs=True), tally:
+    with FakeTensorMode(allow_non_fake_inputs=True), tracker:
         make_fake(model)
-        trained: list[torch.Tensor] = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        copied = [each for each in trained if precision.master_weights and each.dtype != torch.float32]
-        masters = {id(each): each.detach().float() for each in copied}
-        optimizer = _optimizer([masters.get(id(each), each) for each in trained], spec)
+        trainable: list[torch.Tensor] = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        with_masters = [
+            parameter for parameter in trainable if precision.master_weights and parameter.dtype != torch.float32
+        ]
+        masters = {id(parameter): parameter.detach().float() for parameter in with_masters}
+        optimizer = _optimizer([masters.get(id(parameter), parameter) for parameter in trainable], spec)
         ids = torch.zeros(shape, dtype=torch.long)
         labels = ids[:, 0] if classifies else ids
         for _ in range(2):  # the optimizer has no state in the first step
             for _ in range(min(spec.micro_batches, 2)):
-                before = tally.live
-                with AsOnCuda(spec.hardware.device != CPU):
-                    with torch.autocast("cpu", _DTYPES[precision.compute], enabled=narrower):
+                before = tracker.live
+                with EmulateCuda(spec.hardware.device != CPU):
+                    with torch.autocast("cpu", _DTYPES[precision.compute], enabled=use_autocast):
                         loss = model(input_ids=ids, labels=labels).loss
-                    activations = tally.live - before
-                    AsOnCuda.backward(loss)
+                    activations = tracker.live - before
+                    EmulateCuda.backward(loss)
                 del loss
-            gradients = Tally.weigh(each.grad for each in trained)
-            for each in copied:
-                masters[id(each)].grad = None if each.grad is None else each.grad.float()
-            with tally.ignoring_temporaries(spec.optimizer.fused):
+            gradients = MemoryTracker.storage_bytes(parameter.grad for parameter in trainable)
+            for parameter in with_masters:
+                masters[id(parameter)].grad = None if parameter.grad is None else parameter.grad.float()
+            with tracker.ignoring_temporaries(spec.optimizer.fused):
                 optimizer.step()
             optimizer.zero_grad()
             model.zero_grad()
         moments = [value for state in optimizer.state.values() for value in state.values() if value.dim()]
-        state = Tally.weigh([*masters.values(), *moments])
-        return Traced(Tally.weigh(model.parameters()), gradients, state, activations, tally.peak)
+        state = MemoryTracker.storage_bytes([*masters.values(), *moments])
+        return TracedMemory(
+            MemoryTracker.storage_bytes(model.parameters()), gradients, state, activations, tracker.peak
+        )

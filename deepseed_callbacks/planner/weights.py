@@ -12,37 +12,37 @@ from .spec import Model
 @dataclass(frozen=True, slots=True)
 class Matrix:
     name: str
-    inputs: int
-    outputs: int
-    share: float = 1.0  # of the layers, that have it
+    in_features: int
+    out_features: int
+    layer_fraction: float = 1.0  # of the layers, that have it
     copies: int = 1  # one for each expert
-    uses: float = 1.0  # by each token
-    biased: bool = False
-    rank: int = 0  # of its adapter
-    expert: bool = False
+    uses_per_token: float = 1.0  # by each token
+    has_bias: bool = False
+    lora_rank: int = 0  # of its adapter
+    is_expert: bool = False
 
     @property
     def size(self) -> int:
-        return self.inputs * self.outputs
+        return self.in_features * self.out_features
 
     @property
-    def adapter(self) -> int:
-        return self.rank * (self.inputs + self.outputs)
+    def adapter_size(self) -> int:
+        return self.lora_rank * (self.in_features + self.out_features)
 
     @property
-    def by_rows(self) -> bool:
+    def row_parallel(self) -> bool:
         """Whether tensor parallelism cuts its inputs. The others' outputs are cut."""
         return self.name in ("o", "down")
 
 
 @lru_cache(maxsize=64)
-def matrices(model: Model) -> tuple[Matrix, ...]:
+def layer_matrices(model: Model) -> tuple[Matrix, ...]:
     """Those of an average layer, in the order of the forward."""
-    hidden, moe, share, lora = model.hidden_sz, model.moe, model.moe_share, model.lora
+    hidden, moe, layer_fraction, lora = model.hidden_sz, model.moe, model.moe_share, model.lora
 
-    def dense(name: str, inputs: int, outputs: int, biased: bool, share: float = 1.0) -> Matrix:
-        rank = lora.rank if lora and ("q" if name == "qkv" else name) in lora.targets else 0
-        return Matrix(name, inputs, outputs, share, biased=biased, rank=rank)
+    def dense(name: str, in_features: int, out_features: int, has_bias: bool, layer_fraction: float = 1.0) -> Matrix:
+        lora_rank = lora.rank if lora and ("q" if name == "qkv" else name) in lora.targets else 0
+        return Matrix(name, in_features, out_features, layer_fraction, has_bias=has_bias, lora_rank=lora_rank)
 
     def mlp(inter: int) -> list[tuple[str, int, int]]:
         return [("gate", hidden, inter)] * model.glu + [("up", hidden, inter), ("down", inter, hidden)]
@@ -52,91 +52,91 @@ def matrices(model: Model) -> tuple[Matrix, ...]:
         widths = {"qkv": sum(widths.values())}
     found = [dense(name, hidden, width, model.bias != "none") for name, width in widths.items()]
     found.append(dense("o", model.q_width, hidden, model.bias in ("attention", "all")))
-    biased = model.bias == "all"
-    if share < 1:
-        found += [dense(*shape, biased, 1 - share) for shape in mlp(model.inter_sz)]
+    has_bias = model.bias == "all"
+    if layer_fraction < 1:
+        found += [dense(*shape, has_bias, 1 - layer_fraction) for shape in mlp(model.inter_sz)]
     if moe:
-        found.append(Matrix("router", hidden, moe.n_experts, share, biased=biased))
+        found.append(Matrix("router", hidden, moe.n_experts, layer_fraction, has_bias=has_bias))
         found += [
-            Matrix(*shape, share, moe.n_experts, moe.experts_per_token, biased, expert=True)
+            Matrix(*shape, layer_fraction, moe.n_experts, moe.experts_per_token, has_bias, is_expert=True)
             for shape in mlp(moe.expert_inter_sz)
         ]
         if moe.shared_inter_sz:
-            found += [dense(*shape, biased, share) for shape in mlp(moe.shared_inter_sz)]
+            found += [dense(*shape, has_bias, layer_fraction) for shape in mlp(moe.shared_inter_sz)]
     return tuple(found)
 
 
-def split(model: Model, matrix: Matrix, tp: int, etp: int) -> float:
+def tp_shard_count(model: Model, matrix: Matrix, tp: int, etp: int) -> float:
     """Into how many parts tensor parallelism cuts a matrix."""
     if matrix.name == "router":
         return 1
     kv = min(tp, model.n_kv_heads)
     if matrix.name == "qkv":
-        return matrix.outputs / (model.q_width / tp + 2 * model.kv_width / kv)
-    return etp if matrix.expert else kv if matrix.name in ("k", "v") else tp
+        return matrix.out_features / (model.q_width / tp + 2 * model.kv_width / kv)
+    return etp if matrix.is_expert else kv if matrix.name in ("k", "v") else tp
 
 
 @dataclass(frozen=True, slots=True)
-class Weights:
+class DeviceParameters:
     """Parameters on one device, before ZeRO shards them."""
 
-    matrices: float  # of an average layer, apart from the experts
+    dense_matrices: float  # of an average layer, apart from the experts
     vectors: float  # its norms and biases
     experts: float
     adapters: float
     embedding: float  # on the first stage
     head: float  # on the last, without `table` where that is tied
-    table: float  # the token embeddings
+    token_embedding: float  # the token embeddings
     largest: float  # of any one tensor in a layer
 
     @property
     def layer(self) -> float:
-        return self.matrices + self.vectors + self.experts + self.adapters
+        return self.dense_matrices + self.vectors + self.experts + self.adapters
 
 
 @lru_cache(maxsize=1024)
-def weights(model: Model, tp: int = 1, ep: int = 1, etp: int = 1) -> Weights:
+def device_parameters(model: Model, tp: int = 1, ep: int = 1, etp: int = 1) -> DeviceParameters:
     hidden = model.hidden_sz
     norm = 2 if model.norm == "layer" and model.bias != "none" else 1  # a scale, and perhaps a bias
     qk_norm = {"none": 0, "head": 2 * model.head_dim, "full": model.q_width + model.kv_width}[model.qk_norm]
     vectors: float = norm * (model.norms_per_layer * hidden + qk_norm)
     dense = experts = adapters = largest = 0.0
-    for matrix in matrices(model):
-        parts = split(model, matrix, tp, etp)
-        bias = matrix.biased * matrix.outputs / (1 if matrix.by_rows else parts)
-        if matrix.expert:
-            experts += matrix.share * matrix.copies / ep * (matrix.size / parts + bias)
+    for matrix in layer_matrices(model):
+        parts = tp_shard_count(model, matrix, tp, etp)
+        bias = matrix.has_bias * matrix.out_features / (1 if matrix.row_parallel else parts)
+        if matrix.is_expert:
+            experts += matrix.layer_fraction * matrix.copies / ep * (matrix.size / parts + bias)
         else:
-            dense += matrix.share * matrix.size / parts
-            vectors += matrix.share * bias
-            adapters += matrix.share * matrix.adapter / parts
+            dense += matrix.layer_fraction * matrix.size / parts
+            vectors += matrix.layer_fraction * bias
+            adapters += matrix.layer_fraction * matrix.adapter_size / parts
         largest = max(largest, matrix.size / parts)
     rows = -(-model.vocab_sz // tp)
-    table = rows * hidden
+    token_embedding = rows * hidden
     # An encoder has a norm after its embeddings where a decoder has one before its head.
-    embedding = table + model.n_positions * hidden + (0 if model.causal else norm * hidden)
+    embedding = token_embedding + model.n_positions * hidden + (0 if model.causal else norm * hidden)
     head = norm * hidden if model.causal else 0
     if model.head != "classifier":
-        head += table * (not model.tie_embeddings) + rows * model.head_bias
+        head += token_embedding * (not model.tie_embeddings) + rows * model.head_bias
     if not model.causal:  # the transform before a masked-word head, or the pooler before a classifier
         head += hidden * hidden + hidden + norm * hidden * (model.head == "masked_lm")
-    return Weights(dense, vectors, experts, adapters, embedding, head, table, largest)
+    return DeviceParameters(dense, vectors, experts, adapters, embedding, head, token_embedding, largest)
 
 
 @dataclass(frozen=True, slots=True)
-class Counts:
+class ParameterCounts:
     total: int
     trainable: int
     active: int  # what one token passes through
 
 
 @lru_cache(maxsize=64)
-def counts(model: Model) -> Counts:
-    whole = weights(model)
-    total = round(model.n_layers * whole.layer + whole.embedding + whole.head)
-    unused = whole.experts * (1 - model.moe.experts_per_token / model.moe.n_experts) if model.moe else 0
-    trainable = round(model.n_layers * whole.adapters) if model.lora else total
-    return Counts(total, trainable, total - round(model.n_layers * unused))
+def parameter_counts(model: Model) -> ParameterCounts:
+    unsharded = device_parameters(model)
+    total = round(model.n_layers * unsharded.layer + unsharded.embedding + unsharded.head)
+    unused = unsharded.experts * (1 - model.moe.experts_per_token / model.moe.n_experts) if model.moe else 0
+    trainable = round(model.n_layers * unsharded.adapters) if model.lora else total
+    return ParameterCounts(total, trainable, total - round(model.n_layers * unused))
 
 
 def head_size(model: Model) -> int:
@@ -149,24 +149,24 @@ def head_size(model: Model) -> int:
 def flops_per_token(model: Model, seqlen: int) -> float:
     """Of one forward and backward, as the monitor counts them."""
     trains = model.lora is None
-    flops = size = size_passing_back = 0.0
+    flops = size = size_with_input_grad = 0.0
 
-    def count(weight: float, passes_back: bool, trains: bool) -> None:
-        nonlocal flops, size, size_passing_back
-        flops += weight_flops(weight, passes_back, trains)
+    def count(weight: float, needs_input_grad: bool, trains: bool) -> None:
+        nonlocal flops, size, size_with_input_grad
+        flops += weight_flops(weight, needs_input_grad, trains)
         size += weight
-        size_passing_back += weight * passes_back
+        size_with_input_grad += weight * needs_input_grad
 
-    passes_back = trains
+    needs_input_grad = trains
     for layers in (1, model.n_layers - 1):  # below the first adapter, in the first layer, no gradient flows
-        for matrix in matrices(model):
-            times = layers * matrix.share * matrix.uses
-            count(times * matrix.size, passes_back, trains)
-            if matrix.rank:
-                count(times * matrix.rank * matrix.inputs, passes_back, True)
-                count(times * matrix.rank * matrix.outputs, True, True)
-                passes_back = True
+        for matrix in layer_matrices(model):
+            times = layers * matrix.layer_fraction * matrix.uses_per_token
+            count(times * matrix.size, needs_input_grad, trains)
+            if matrix.lora_rank:
+                count(times * matrix.lora_rank * matrix.in_features, needs_input_grad, True)
+                count(times * matrix.lora_rank * matrix.out_features, True, True)
+                needs_input_grad = True
     count(head_size(model), True, trains)
     pairs = model.sliding_layers * attention_pairs(seqlen, model.sliding_window)
     pairs += (model.n_layers - model.sliding_layers) * attention_pairs(seqlen, None)
-    return flops + pair_flops(2 * model.q_width, size_passing_back / size) * pairs / seqlen
+    return flops + pair_flops(2 * model.q_width, size_with_input_grad / size) * pairs / seqlen

@@ -14,7 +14,7 @@ from .overview import recent
 from .readings import rank_note, stated_reason, why_missing
 
 # What the monitor measures → the part of a plan's memory that means the same.
-_PAIRS = {
+_PLAN_FIELD_BY_METRIC = {
     "memory/parameters_bytes": "parameters_bytes",
     "memory/gradients_bytes": "gradients_at_update_bytes",
     "memory/optimizer_bytes": "optimizer_bytes",
@@ -25,22 +25,22 @@ _PAIRS = {
 
 def plan_against_run(history: History, choices: Choices) -> Chart:
     from ..planner import PlanError, plan  # here, so that only a look at this chart pays for the import
-    from .studio.offline import config_of_run
+    from .studio.untrusted import config_of_run
 
     title, theme = "Plan against reality", choices.theme
-    if not any(history.scalars.get(key) for key in _PAIRS):
+    if not any(history.scalars.get(key) for key in _PLAN_FIELD_BY_METRIC):
         return Chart(title, missing=why_missing(history, *STACK))
     try:
         result = plan(config_of_run(history.meta)).to_dict()
     except PlanError as error:
         return Chart(title, missing=sentence(str(error)))
-    names = [STACK.get(key, "Peak") for key in _PAIRS]
-    predicted = np.array([result["memory"][part] for part in _PAIRS.values()], dtype=np.float64)
-    measured = np.array([_most(history, key) for key in _PAIRS])
+    names = [STACK.get(key, "Peak") for key in _PLAN_FIELD_BY_METRIC]
+    predicted = np.array([result["memory"][part] for part in _PLAN_FIELD_BY_METRIC.values()], dtype=np.float64)
+    measured = np.array([_max_measured(history, key) for key in _PLAN_FIELD_BY_METRIC])
     unit, size = byte_unit(top := max(largest(predicted), largest(measured)))
-    colours = [category_colour(theme, key) for key in _PAIRS]
+    colours = [category_colour(theme, key) for key in _PLAN_FIELD_BY_METRIC]
 
-    def bars(name: str, values: Any, words: list[str], hatch: str) -> dict[str, Any]:
+    def bars(name: str, values: Any, labels: list[str], hatch: str) -> dict[str, Any]:
         pattern = {"shape": hatch, "fgcolor": theme.surface, "fillmode": "overlay"}
         return {
             "type": "bar",
@@ -48,7 +48,7 @@ def plan_against_run(history: History, choices: Choices) -> Chart:
             "name": name,
             "y": names,
             "x": numbers(values / size),
-            "text": words,
+            "text": labels,
             "textposition": "outside",
             "textfont": {"size": 11},
             "constraintext": "none",
@@ -63,7 +63,7 @@ def plan_against_run(history: History, choices: Choices) -> Chart:
             ["not measured" if np.isnan(n) else f"{format_bytes(n)} measured" for n in measured],
             "",
         ),
-        bars("Predicted", predicted, [*map(_against, predicted, measured)], "/"),
+        bars("Predicted", predicted, [*map(_prediction_label, predicted, measured)], "/"),
     ]
     layout = theme.layout(
         310,
@@ -75,7 +75,7 @@ def plan_against_run(history: History, choices: Choices) -> Chart:
         showlegend=False,
     )
     notes = rank_note(history)
-    for key, name, value in zip(_PAIRS, names, measured, strict=True):
+    for key, name, value in zip(_PLAN_FIELD_BY_METRIC, names, measured, strict=True):
         if np.isnan(value):
             notes.append(f"{name}: not measured. {stated_reason(history, key) or ''}".strip())
     if result["step_s"] and (step_ms := recent(history, "time/step_ms")):
@@ -88,16 +88,16 @@ def plan_against_run(history: History, choices: Choices) -> Chart:
     return Chart(title, subtitle, {"data": data, "layout": layout}, notes=notes)
 
 
-def _most(history: History, key: str) -> float:
+def _max_measured(history: History, key: str) -> float:
     """Over all steps. NaN if it was never measured."""
     values = series.arrays()[1] if (series := history.scalars.get(key)) else np.empty(0)
     return largest(values) if np.isfinite(values).any() else np.nan
 
 
-def _against(predicted: float, measured: float) -> str:
-    words = f"{format_bytes(predicted)} predicted"
+def _prediction_label(predicted: float, measured: float) -> str:
+    label = f"{format_bytes(predicted)} predicted"
     if not measured > 0:
-        return words
+        return label
     error = predicted / measured - 1
-    off = "exact" if not error else "within 0.1%" if abs(error) < 0.001 else f"{error:+.1%}".replace("-", "−")
-    return f"{words} ({off})"
+    deviation = "exact" if not error else "within 0.1%" if abs(error) < 0.001 else f"{error:+.1%}".replace("-", "−")
+    return f"{label} ({deviation})"

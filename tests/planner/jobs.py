@@ -1,7 +1,7 @@
 """Configurations and models that the planner's tests share."""
 
 from deepseed_callbacks import plan
-from deepseed_callbacks.planner.config import changed
+from deepseed_callbacks.planner.config import with_changes
 
 LLAMA_8B = {"model": {"preset": "llama3-8b"}, "data": {"seqlen": 4096}, "hardware": {"device": "H100-SXM"}}
 LLAMA_8B_PARAMETERS = 8_030_261_248  # as its model card says
@@ -17,7 +17,7 @@ TINY = {
 
 def job(base=LLAMA_8B, **changes):
     """Keywords are fields without their sections."""
-    return changed(base, changes)
+    return with_changes(base, changes)
 
 
 def planned(base=LLAMA_8B, **changes):

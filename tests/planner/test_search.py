@@ -4,7 +4,7 @@ import pytest
 
 from deepseed_callbacks import plan, search_plans
 from deepseed_callbacks.planner import EXAMPLES, PlanError
-from deepseed_callbacks.planner.advice import remedies
+from deepseed_callbacks.planner.remedies import remedies
 from tests.planner.jobs import job, planned
 
 JOB = job(num_devices=16, gbs=32, seqlen=8192, framework="megatron", zero_level=1, device="A100-SXM-40GB")

@@ -109,7 +109,7 @@ def test_a_bad_request_names_its_cause(client, route, body, status, words):
 def test_an_unknown_example_and_one_search_too_many_are_refused(client):
     reply = client.get("/api/config/../llama3-8")
     assert reply.status_code == 404 and "Did you mean 'llama3-8b'?" in reply.json["error"]
-    with routes._turn_to_search(), routes._turn_to_search():
+    with routes._search_slot(), routes._search_slot():
         assert client.post("/api/search", json={"config": DENSE}).status_code == 429
     assert client.post("/api/search", json={"config": DENSE, "max_pp": 1}).status_code == 200
 
@@ -121,7 +121,7 @@ def test_nothing_from_outside_makes_the_server_read_a_file_or_the_hub(client, mo
     Path("config.json").write_text(json.dumps(HF_CONFIG))
     assert plan(DENSE | {"model": "config.json", "parallelism": {}}).parameters  # as the command may
     touched = []
-    monkeypatch.setattr(files, "_text", touched.append)
+    monkeypatch.setattr(files, "_read_text", touched.append)
     monkeypatch.setattr(files, "_download", touched.append)
     rest = {key: part for key, part in SETUP.items() if key != "model"}
     write_run(

@@ -9,12 +9,12 @@ from typing import Any, Literal
 from ...planner import catalogue, normalise, valid_choices
 from ...planner.layouts import divisors
 from ..labels import format_count
-from .offline import Config
-from .words import CHECKPOINTING, HF_FILE, LAYOUT, name_of, value_at
+from .display import CHECKPOINTING, HF_CONFIG_FIELD, LAYOUT_LABELS, display_name, value_at
+from .untrusted import Config
 
 _Menu = tuple[str, dict[str, str]]  # its value, and its options' labels by value
 
-_MOST_OPTIONS = 200
+_MAX_OPTIONS = 200
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class Field:
     options: Iterable[tuple[str, str]] = ()  # values and their labels
 
 
-def _layout(name: str, hint: str, needs: str = "", wide: bool = False) -> Field:
-    return Field("select", name, LAYOUT[name], hint, wide, needs)
+def _layout_field(name: str, hint: str, needs: str = "", wide: bool = False) -> Field:
+    return Field("select", name, LAYOUT_LABELS[name], hint, wide, needs)
 
 
 _MOE, _LORA = "model.moe", "model.lora"
@@ -38,7 +38,7 @@ GROUPS = {
     "Model": [
         Field("select", "model.preset", "Preset", wide=True),
         Field("text", "model.n_layers", "Layers"),
-        Field("file", HF_FILE, "Or open a Hugging Face config.json…"),
+        Field("file", HF_CONFIG_FIELD, "Or open a Hugging Face config.json…"),
     ],
     "Hardware": [
         Field("select", "hardware.device", "Device or node", wide=True),
@@ -50,21 +50,23 @@ GROUPS = {
     "Data": [
         Field("text", "data.seqlen", "Sequence", "Tokens in a sequence. 8k is 8,192."),
         Field("text", "data.gbs", "Global batch", "Sequences in a step, over all devices"),
-        _layout("data.microbatch_sz", "Sequences in one forward pass on one device"),
+        _layout_field("data.microbatch_sz", "Sequences in one forward pass on one device"),
     ],
     "Parallelism": [
-        _layout("parallelism.tp", "Devices that share each layer's matrices"),
-        _layout("parallelism.pp", "Stages that share the layers"),
-        _layout("parallelism.cp", "Devices that share each sequence"),
-        _layout("parallelism.ep", "Devices that share the experts", _MOE),
-        _layout("parallelism.etp", "Devices that share each expert's matrices", _MOE),
-        _layout("parallelism.vpp", "Interleaved chunks of layers on each pipeline stage"),
-        _layout("parallelism.zero_level", "1 shards the optimizer, 2 the gradients too, and 3 (FSDP) the weights too"),
+        _layout_field("parallelism.tp", "Devices that share each layer's matrices"),
+        _layout_field("parallelism.pp", "Stages that share the layers"),
+        _layout_field("parallelism.cp", "Devices that share each sequence"),
+        _layout_field("parallelism.ep", "Devices that share the experts", _MOE),
+        _layout_field("parallelism.etp", "Devices that share each expert's matrices", _MOE),
+        _layout_field("parallelism.vpp", "Interleaved chunks of layers on each pipeline stage"),
+        _layout_field(
+            "parallelism.zero_level", "1 shards the optimizer, 2 the gradients too, and 3 (FSDP) the weights too"
+        ),
         Field("derived", "parallelism.dp", "Data (dp)", "The devices over tp × pp × cp"),
         Field("flag", "parallelism.sp", "Sequence parallelism"),
     ],
     "Performance": [
-        _layout(CHECKPOINTING, "What is recomputed in backward", wide=True),
+        _layout_field(CHECKPOINTING, "What is recomputed in backward", wide=True),
         Field("select", "performance.attention", "Attention"),
         Field("select", "performance.framework", "Framework", wide=True),
         Field("select", "precision.compute", "Precision", "Of the matmuls"),
@@ -110,86 +112,95 @@ GROUPS = {
     ],
 }
 LABELS = {field.name: field.label for fields in GROUPS.values() for field in fields if field.kind != "derived"}
-_CLOSED = ("Optimizer", "Architecture", "Experts", "LoRA")
+_COLLAPSED_GROUPS = ("Optimizer", "Architecture", "Experts", "LoRA")
 
 
-def groups(config: Config) -> list[dict[str, Any]]:
-    whole = normalise(config)
-    menus, gists = _menus(config, whole), _gists(whole)
+def form_groups(config: Config) -> list[dict[str, Any]]:
+    resolved = normalise(config)
+    menus, summaries = _menus(config, resolved), _group_summaries(resolved)
     return [
         {
             "title": title,
-            "open": title not in _CLOSED,
-            "gist": gists.get(title, ""),
+            "open": title not in _COLLAPSED_GROUPS,
+            "gist": summaries.get(title, ""),
             "fields": [
-                vars(_filled(each, whole, menus)) for each in fields if not each.needs or _on(whole, each.needs)
+                vars(_with_value(each, resolved, menus))
+                for each in fields
+                if not each.needs or _is_enabled(resolved, each.needs)
             ],
         }
         for title, fields in GROUPS.items()
     ]
 
 
-def _on(whole: Config, field: str) -> bool:
-    return bool(value_at(whole, field))
+def _is_enabled(resolved: Config, field: str) -> bool:
+    return bool(value_at(resolved, field))
 
 
-def _filled(field: Field, whole: Config, menus: Mapping[str, _Menu]) -> Field:
+def _with_value(field: Field, resolved: Config, menus: Mapping[str, _Menu]) -> Field:
     if field.kind == "file":
         return field
     if field.kind == "flag":
-        return replace(field, value=_on(whole, field.name))
+        return replace(field, value=_is_enabled(resolved, field.name))
     if field.kind == "select":
         chosen, options = menus[field.name]
         return replace(field, value=chosen, options=[*options.items()])
-    value = value_at(whole, field.name)
+    value = value_at(resolved, field.name)
     text = ", ".join(value) if isinstance(value, list) else f"{value:.6g}" if isinstance(value, float) else str(value)
     return replace(field, value=text)
 
 
-def _menus(config: Config, whole: Config) -> dict[str, _Menu]:
-    listed, model, hardware = catalogue(), whole["model"], whole["hardware"]
-    values: dict[str, Iterable[Any]] = dict(listed["options"])
+def _menus(config: Config, resolved: Config) -> dict[str, _Menu]:
+    available, model, hardware = catalogue(), resolved["model"], resolved["hardware"]
+    values: dict[str, Iterable[Any]] = dict(available["options"])
     for key, valid in valid_choices(config).items():
-        values[f"{'data' if key in whole['data'] else 'parallelism'}.{key}"] = valid[:_MOST_OPTIONS]
-    values["model.n_kv_heads"] = divisors(model["n_q_heads"])[:_MOST_OPTIONS]
-    values["parallelism.zero_level"] = [3] if whole["optimizer"]["offload_params"] else range(4)
-    if device := listed["devices"].get(hardware["device"]):
+        values[f"{'data' if key in resolved['data'] else 'parallelism'}.{key}"] = valid[:_MAX_OPTIONS]
+    values["model.n_kv_heads"] = divisors(model["n_q_heads"])[:_MAX_OPTIONS]
+    values["parallelism.zero_level"] = [3] if resolved["optimizer"]["offload_params"] else range(4)
+    if device := available["devices"].get(hardware["device"]):
         values["precision.compute"] = [
             each for each in values["precision.compute"] if each in (*device["tflop_s"], "fp32")
         ]
     menus = {}
     for field, options in values.items():
-        chosen = value_at(whole, field)
-        menus[field] = str(chosen), {str(option): name_of(option) for option in (*options, chosen)}
+        chosen = value_at(resolved, field)
+        menus[field] = str(chosen), {str(option): display_name(option) for option in (*options, chosen)}
 
-    return menus | {"model.preset": _presets(config, whole, listed), "hardware.device": _machines(whole, listed)}
+    return menus | {
+        "model.preset": _preset_menu(config, resolved, available),
+        "hardware.device": _hardware_menu(resolved, available),
+    }
 
 
-def _presets(config: Config, whole: Config, listed: Mapping[str, Any]) -> _Menu:
-    name, given, presets = whole["model"]["name"], config["model"].keys(), {each: each for each in listed["presets"]}
+def _preset_menu(config: Config, resolved: Config, available: Mapping[str, Any]) -> _Menu:
+    name, given, presets = (
+        resolved["model"]["name"],
+        config["model"].keys(),
+        {each: each for each in available["presets"]},
+    )
     if "preset" in given and given <= {"preset", "lora"}:
         return name, presets
     return "", {"": f"{name} (edited)" if "preset" in given else name} | presets
 
 
-def _machines(whole: Config, listed: Mapping[str, Any]) -> _Menu:
-    machines = {name: name for name in listed["devices"]}
-    for name, node in listed["nodes"].items():
+def _hardware_menu(resolved: Config, available: Mapping[str, Any]) -> _Menu:
+    machines = {name: name for name in available["devices"]}
+    for name, node in available["nodes"].items():
         machines[name] = f"{name} ({node['devices_per_node']} × {node['device'].partition('-')[0]})"
-    chosen = whole["hardware"]["node_type"] or whole["hardware"]["device"]
+    chosen = resolved["hardware"]["node_type"] or resolved["hardware"]["device"]
     return chosen, machines if chosen in machines else {chosen: chosen} | machines
 
 
-def _gists(whole: Config) -> dict[str, str]:
+def _group_summaries(resolved: Config) -> dict[str, str]:
     """A few words beside a group's title, which say what is in it when it is closed."""
-    model, data, layout, optimizer = (whole[part] for part in ("model", "data", "parallelism", "optimizer"))
+    model, data, layout, optimizer = (resolved[part] for part in ("model", "data", "parallelism", "optimizer"))
     moe, lora, passes = model["moe"], model["lora"], data["gbs"] // (layout["dp"] * data["microbatch_sz"])
     return {
         "Model": model["name"],
-        "Hardware": f"{whole['hardware']['num_devices']:,} × {whole['hardware']['device']}",
+        "Hardware": f"{resolved['hardware']['num_devices']:,} × {resolved['hardware']['device']}",
         "Data": f"{format_count(data['gbs'] * data['seqlen'])} tokens, {passes:,} pass{'es' * (passes > 1)} a step",
         "Parallelism": " × ".join(f"{key} {layout[key]}" for key in ("tp", "pp", "cp", "dp") if layout[key] > 1),
-        "Optimizer": name_of(optimizer["optimizer_type"]) + ", offloaded" * optimizer["offload"],
+        "Optimizer": display_name(optimizer["optimizer_type"]) + ", offloaded" * optimizer["offload"],
         "Architecture": f"{model['hidden_sz']:,} wide, {model['n_q_heads']:,} heads",
         "Experts": f"{moe['experts_per_token']:,} of {moe['n_experts']:,}" if moe else "none",
         "LoRA": f"rank {lora['rank']:,}" if lora else "off",

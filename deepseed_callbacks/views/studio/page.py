@@ -8,17 +8,17 @@ from typing import Any
 import yaml
 
 from ...planner import plan
-from ...planner.advice import remedies
+from ...planner.remedies import remedies
 from ..chart import Chart, as_card
 from ..labels import format_bytes, format_count, format_ms
 from ..theme import Theme
-from .breakdown import Result, memory_bar, time_bar
-from .form import LABELS, groups
+from .breakdown import PlanDict, memory_bar, time_bar
+from .display import CHECKPOINTING, MEMORY_WARNING_FRACTION, display_name, format_share, memory_level, memory_share
+from .form import LABELS, form_groups
 from .neighbours import Neighbours
-from .offline import Config
-from .searching import search_form
+from .search import search_form
 from .sweeps import heatmap, sweep
-from .words import CHECKPOINTING, TIGHT, format_share, memory_level, memory_share, name_of
+from .untrusted import Config
 
 _TP, _PP, _EP = (f"parallelism.{key}" for key in ("tp", "pp", "ep"))
 _DEVICES = "hardware.num_devices"
@@ -28,7 +28,7 @@ def studio_page(config: Config, notices: Sequence[str], theme: Theme) -> dict[st
     result = plan(config).to_dict()
     return {
         "config": config,
-        "groups": groups(config),
+        "groups": form_groups(config),
         "headlines": _headlines(result),
         "verdict": _verdict(config, result),
         "notices": list(notices),
@@ -38,67 +38,75 @@ def studio_page(config: Config, notices: Sequence[str], theme: Theme) -> dict[st
     }
 
 
-def _charts(config: Config, result: Result, theme: Theme) -> list[dict[str, Any]]:
-    near, has_experts = Neighbours(config), bool(result["config"]["model"]["moe"])
-    halves: dict[str, Chart | None] = {
-        "tp_sweep": sweep(near, theme, _TP),
-        "pp_sweep": sweep(near, theme, _PP),
-        "tp_by_ep": heatmap(near, theme, _TP, _EP) if has_experts else None,
-        "pp_by_ep": heatmap(near, theme, _PP, _EP) if has_experts else None,
-        "tp_by_pp": heatmap(near, theme, _TP, _PP),
-        "batch_by_checkpointing": heatmap(near, theme, CHECKPOINTING, "data.microbatch_sz"),
+def _charts(config: Config, result: PlanDict, theme: Theme) -> list[dict[str, Any]]:
+    neighbours, has_experts = Neighbours(config), bool(result["config"]["model"]["moe"])
+    half_width: dict[str, Chart | None] = {
+        "tp_sweep": sweep(neighbours, theme, _TP),
+        "pp_sweep": sweep(neighbours, theme, _PP),
+        "tp_by_ep": heatmap(neighbours, theme, _TP, _EP) if has_experts else None,
+        "pp_by_ep": heatmap(neighbours, theme, _PP, _EP) if has_experts else None,
+        "tp_by_pp": heatmap(neighbours, theme, _TP, _PP),
+        "batch_by_checkpointing": heatmap(neighbours, theme, CHECKPOINTING, "data.microbatch_sz"),
     }
-    drawn = [(name, chart) for name, chart in halves.items() if chart]
+    drawn = [(name, chart) for name, chart in half_width.items() if chart]
     return [
         as_card("plan_memory", memory_bar(result, theme), wide=True),
         as_card("plan_time", time_bar(result, theme), wide=True),
-        *(as_card(name, chart, wide=at == len(drawn) - 1 and at % 2 == 0) for at, (name, chart) in enumerate(drawn)),
+        *(
+            as_card(name, chart, wide=index == len(drawn) - 1 and index % 2 == 0)
+            for index, (name, chart) in enumerate(drawn)
+        ),
     ]
 
 
-def _headlines(result: Result) -> list[dict[str, str | None]]:
+def _headlines(result: PlanDict) -> list[dict[str, str | None]]:
     def tile(label: str, value: str, detail: str, level: str | None = None) -> dict[str, str | None]:
         return {"label": label, "value": value, "detail": detail, "level": level}
 
     speed = [tile(label, "–", "not known for this device") for label in ("MFU", "Step time", "Throughput")]
     if result["mfu"] is not None:
-        likely = " to ".join(format_ms(1000 * seconds) for seconds in result["step_s_range"] or ())
+        step_range = " to ".join(format_ms(1000 * seconds) for seconds in result["step_s_range"] or ())
         daily = format_count(result["tokens_per_day"])
         speed = [
             tile("MFU", f"{result['mfu']:.1%}", "of the devices' peak"),
-            tile("Step time", format_ms(1000 * result["step_s"]), f"likely {likely}" if likely else "predicted"),
+            tile(
+                "Step time", format_ms(1000 * result["step_s"]), f"likely {step_range}" if step_range else "predicted"
+            ),
             tile("Throughput", format_count(result["tokens_per_s"]), f"tokens/s · {daily} a day"),
         ]
     peak, share = format_bytes(result["memory"]["peak_bytes"]), format_share(memory_share(result))
     counts = {kind: result[f"{kind}_parameters"] for kind in ("trainable", "active")}
-    fewer = [f"{format_count(count)} {kind}" for kind, count in counts.items() if count != result["parameters"]]
+    subsets = [f"{format_count(count)} {kind}" for kind, count in counts.items() if count != result["parameters"]]
     return [
         *speed,
         tile("Peak memory", peak, f"{share} of the device", memory_level(result)),
-        tile("Parameters", format_count(result["parameters"]), fewer[0] if fewer else "all trainable"),
+        tile("Parameters", format_count(result["parameters"]), subsets[0] if subsets else "all trainable"),
     ]
 
 
-def _verdict(config: Config, result: Result) -> dict[str, Any]:
+def _verdict(config: Config, result: PlanDict) -> dict[str, Any]:
     level, memory = memory_level(result), result["memory"]
     gap = format_bytes(abs(memory["capacity_bytes"] - memory["peak_bytes"]))
     title = {
         "good": f"Fits, with {gap} to spare on each device",
-        "warning": f"Tight: over {TIGHT:.0%} of the device, with {gap} to spare",
+        "warning": f"Tight: over {MEMORY_WARNING_FRACTION:.0%} of the device, with {gap} to spare",
         "error": f"Does not fit: {gap} too much on a device",
     }[level]
-    ways = [] if result["fits"] else [_remedy(way.changes, way.plan.to_dict()) for way in remedies(config)]
-    return {"level": level, "title": title, "remedies": ways}
+    suggestions = (
+        [] if result["fits"] else [_remedy(remedy.changes, remedy.plan.to_dict()) for remedy in remedies(config)]
+    )
+    return {"level": level, "title": title, "remedies": suggestions}
 
 
-def _remedy(changes: Mapping[str, Any], result: Result) -> dict[str, Any]:
+def _remedy(changes: Mapping[str, Any], result: PlanDict) -> dict[str, Any]:
     changes = {**changes, "data.gbs": result["config"]["data"]["gbs"]} if _DEVICES in changes else changes
-    words = [
-        LABELS.get(field, field) + ("" if value is True else f" → {name_of(value)}") for field, value in changes.items()
+    descriptions = [
+        LABELS.get(field, field) + ("" if value is True else f" → {display_name(value)}")
+        for field, value in changes.items()
     ]
     speed = f", MFU {result['mfu']:.1%}" if result["mfu"] is not None else ""
     return {
-        "words": ", ".join(words),
+        "words": ", ".join(descriptions),
         "detail": f"{format_bytes(result['memory']['peak_bytes'])}{speed}",
         "changes": dict(changes),
     }

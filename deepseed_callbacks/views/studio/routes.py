@@ -15,15 +15,15 @@ from ...core.suggest import suggest
 from ...planner import EXAMPLES, PlanError, catalogue, normalise, plan
 from ...runs.parsing import MOST_DEPTH, too_deep
 from ..theme import THEMES
-from .editing import check_fields, edit
-from .offline import Config, config_of_run, offline
+from .editing import apply_changes, check_fields
 from .page import studio_page
-from .searching import search, search_table
+from .search import search, search_table
+from .untrusted import Config, config_of_run, sanitize_config
 
-MOST_BYTES = 32 << 10
-_MOST_SEARCHES = 2  # at a time: each can keep a core busy for seconds
+MAX_REQUEST_BYTES = 32 << 10
+_MAX_CONCURRENT_SEARCHES = 2  # at a time: each can keep a core busy for seconds
 
-_searches = threading.BoundedSemaphore(_MOST_SEARCHES)
+_search_slots = threading.BoundedSemaphore(_MAX_CONCURRENT_SEARCHES)
 
 
 def answer(request: Request, meta_of: Callable[[str], Mapping[str, Any]]) -> dict[str, Any]:
@@ -36,52 +36,54 @@ def answer(request: Request, meta_of: Callable[[str], Mapping[str, Any]]) -> dic
         return {**catalogue(), "examples": [{"name": name, "title": _title(name)} for name in EXAMPLES]}
     if route.startswith("config/"):
         return _example(route.removeprefix("config/"))
-    asked = _question(request)
+    payload = _read_payload(request)
     try:
         if route == "evaluate":
-            return plan(offline(asked)).to_dict()
+            return plan(sanitize_config(payload)).to_dict()
         if route == "plan":
-            return _page(asked, meta_of)
-        with _turn_to_search():
+            return _page(payload, meta_of)
+        with _search_slot():
             if route == "plan-search":
-                return search_table(offline(asked.get("config")), asked.get("limits"))
-            if "config" not in asked:
+                return search_table(sanitize_config(payload.get("config")), payload.get("limits"))
+            if "config" not in payload:
                 raise BadRequest('The search needs {"config": {...}}, with any options beside "config".')
-            return {"plans": search(offline(asked.pop("config")), asked)}
+            return {"plans": search(sanitize_config(payload.pop("config")), payload)}
     except PlanError as error:
         raise BadRequest(str(error)) from None
 
 
-def _question(request: Request) -> dict[str, Any]:
+def _read_payload(request: Request) -> dict[str, Any]:
     """The JSON object in the body, or in ``ask`` for a way in that passes no POST."""
-    too_large = RequestEntityTooLarge(f"A request to the planner is limited to {MOST_BYTES:,} bytes.")
-    if (request.content_length or 0) > MOST_BYTES:
+    too_large = RequestEntityTooLarge(f"A request to the planner is limited to {MAX_REQUEST_BYTES:,} bytes.")
+    if (request.content_length or 0) > MAX_REQUEST_BYTES:
         raise too_large
-    text = request.stream.read(MOST_BYTES + 1) if request.method == "POST" else request.args.get("ask", "").encode()
-    if len(text) > MOST_BYTES:
+    text = (
+        request.stream.read(MAX_REQUEST_BYTES + 1) if request.method == "POST" else request.args.get("ask", "").encode()
+    )
+    if len(text) > MAX_REQUEST_BYTES:
         raise too_large
     if not text.strip():
         raise BadRequest("Send a JSON object as the body of a POST, or as the parameter `ask` of a GET.")
     if too_deep(text):
         raise BadRequest(f"The request is nested more than {MOST_DEPTH} deep, which is the limit.")
     try:
-        asked = json.loads(text.decode("utf-8-sig"), parse_constant=str)
+        payload = json.loads(text.decode("utf-8-sig"), parse_constant=str)
     except ValueError as error:
         raise BadRequest(f"The request is not JSON: {error}.") from None
-    if not isinstance(asked, dict):
+    if not isinstance(payload, dict):
         raise BadRequest("The request must be a JSON object.")
-    return asked
+    return payload
 
 
-def _page(asked: Mapping[str, Any], meta_of: Callable[[str], Mapping[str, Any]]) -> dict[str, Any]:
-    if "example" in asked:
-        config = _example(str(asked["example"]))
-    elif "run" in asked:
-        config = config_of_run(meta_of(str(asked["run"])))
+def _page(payload: Mapping[str, Any], meta_of: Callable[[str], Mapping[str, Any]]) -> dict[str, Any]:
+    if "example" in payload:
+        config = _example(str(payload["example"]))
+    elif "run" in payload:
+        config = config_of_run(meta_of(str(payload["run"])))
     else:
-        config = offline(asked.get("config"))
-    config, notices = edit(config, check_fields(asked.get("changes", {})))
-    return studio_page(config, notices, THEMES.get(str(asked.get("theme")), THEMES["light"]))
+        config = sanitize_config(payload.get("config"))
+    config, notices = apply_changes(config, check_fields(payload.get("changes", {})))
+    return studio_page(config, notices, THEMES.get(str(payload.get("theme")), THEMES["light"]))
 
 
 def _example(name: str) -> Config:
@@ -91,17 +93,19 @@ def _example(name: str) -> Config:
 
 
 def _title(example: str) -> str:
-    whole = normalise(EXAMPLES[example])
-    hardware, model = whole["hardware"], whole["model"]
-    how = " LoRA" * bool(model["lora"]) + ", offloaded," * whole["optimizer"]["offload"]
-    return f"{model['name']}{how} on {hardware['num_devices']:,} × {hardware['device'].removesuffix('-SXM')}"
+    resolved = normalise(EXAMPLES[example])
+    hardware, model = resolved["hardware"], resolved["model"]
+    qualifiers = " LoRA" * bool(model["lora"]) + ", offloaded," * resolved["optimizer"]["offload"]
+    return f"{model['name']}{qualifiers} on {hardware['num_devices']:,} × {hardware['device'].removesuffix('-SXM')}"
 
 
 @contextmanager
-def _turn_to_search() -> Iterator[None]:
-    if not _searches.acquire(blocking=False):
-        raise TooManyRequests(f"{_MOST_SEARCHES} searches are running, which is the limit. Try again in a moment.")
+def _search_slot() -> Iterator[None]:
+    if not _search_slots.acquire(blocking=False):
+        raise TooManyRequests(
+            f"{_MAX_CONCURRENT_SEARCHES} searches are running, which is the limit. Try again in a moment."
+        )
     try:
         yield
     finally:
-        _searches.release()
+        _search_slots.release()

@@ -8,25 +8,25 @@ from typing import Any
 from ..chart import Chart
 from ..labels import byte_unit
 from ..theme import INK, Theme, blend, colorscale
-from .breakdown import Result
+from .breakdown import PlanDict
+from .display import LAYOUT_LABELS, display_name, memory_level
 from .neighbours import Neighbour, Neighbours
-from .words import LAYOUT, memory_level, name_of
 
-_PICKS = {"picks": True}  # as a layout's `meta`: a point's `customdata` is the change that a click makes
+_CLICKABLE = {"picks": True}  # as a layout's `meta`: a point's `customdata` is the change that a click makes
 
 
-def sweep(near: Neighbours, theme: Theme, field: str) -> Chart | None:
+def sweep(neighbours: Neighbours, theme: Theme, field: str) -> Chart | None:
     """MFU above memory, over one degree. None if it has only one valid value."""
-    points = {value: near.at({field: value}) for value in near.axes(field)[0]}
+    points = {value: neighbours.at({field: value}) for value in neighbours.axes(field)[0]}
     results = {value: point.result for value, point in points.items() if point.result}
     if len(results) < 2:
         return None
-    labels, current = [str(value) for value in results], results[near.current(field)]
+    labels, current = [str(value) for value in results], results[neighbours.current(field)]
     common = {
         "type": "bar",
         "x": labels,
-        "customdata": [points[value].pick for value in results],
-        "hovertext": [points[value].hover for value in results],
+        "customdata": [points[value].click_data for value in results],
+        "hovertext": [points[value].hover_text for value in results],
         "hoverinfo": "text",
         "textposition": "outside",
         "textfont": {"size": 11},
@@ -48,52 +48,60 @@ def sweep(near: Neighbours, theme: Theme, field: str) -> Chart | None:
         "marker": {"color": [theme.level(memory_level(result)) for result in results.values()]},
     }
     data, has_speed = [common | memory], current["mfu"] is not None
-    at = list(results).index(near.current(field))
-    band = {"type": "rect", "x0": at - 0.5, "x1": at + 0.5, "yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
-    rule = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": capacity / size, "y1": capacity / size}
+    current_index = list(results).index(neighbours.current(field))
+    highlight = {
+        "type": "rect",
+        "x0": current_index - 0.5,
+        "x1": current_index + 0.5,
+        "yref": "paper",
+        "y0": 0,
+        "y1": 1,
+        "layer": "below",
+    }
+    capacity_line = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": capacity / size, "y1": capacity / size}
     panel = {"fixedrange": True, "nticks": 4}
     layout = theme.layout(
         320,
-        xaxis=_category_axis(theme, field, labels, labels[at]),
+        xaxis=_category_axis(theme, field, labels, labels[current_index]),
         yaxis=theme.axis(
             f"Memory ({unit})", range=[0, 1.22 * top / size], domain=[0, 0.42 if has_speed else 1], **panel
         ),
         shapes=[
-            band | {"fillcolor": theme.series[0], "opacity": 0.1, "line": {"width": 0}},
-            rule | {"line": {"color": theme.muted, "width": 1, "dash": "dash"}, "layer": "below"},
+            highlight | {"fillcolor": theme.series[0], "opacity": 0.1, "line": {"width": 0}},
+            capacity_line | {"line": {"color": theme.muted, "width": 1, "dash": "dash"}, "layer": "below"},
         ],
         showlegend=False,
-        meta=_PICKS,
+        meta=_CLICKABLE,
     )
     if has_speed:
         mfus, fits = ([result[key] for result in results.values()] for key in ("mfu", "fits"))
-        look = {
+        marker = {
             "color": [theme.series[0] if fit else theme.zero for fit in fits],
             "pattern": {"shape": ["" if fit else "/" for fit in fits], "fgcolor": theme.surface, "fillmode": "overlay"},
         }
         data.append(
-            common | {"name": "MFU", "y": mfus, "text": [f"{mfu:.1%}" for mfu in mfus], "marker": look, "yaxis": "y2"}
+            common | {"name": "MFU", "y": mfus, "text": [f"{mfu:.1%}" for mfu in mfus], "marker": marker, "yaxis": "y2"}
         )
         layout["yaxis2"] = theme.axis("MFU", range=[0, 1.2 * max(mfus)], domain=[0.5, 1], tickformat=".0%", **panel)
     subtitle = "Click a bar to apply it. The dashed line is the device's capacity."
-    return Chart(f"Sweep over {_short(field)}", subtitle, {"data": data, "layout": layout})
+    return Chart(f"Sweep over {_short_label(field)}", subtitle, {"data": data, "layout": layout})
 
 
-def heatmap(near: Neighbours, theme: Theme, down: str, across: str) -> Chart | None:
+def heatmap(neighbours: Neighbours, theme: Theme, row_field: str, column_field: str) -> Chart | None:
     """MFU over two settings. None if there is nothing to compare, or no speed."""
-    rows, columns = near.axes(down, across)
-    grid = {(row, column): near.at({down: row, across: column}) for row in rows for column in columns}
+    rows, columns = neighbours.axes(row_field, column_field)
+    grid = {(row, column): neighbours.at({row_field: row, column_field: column}) for row in rows for column in columns}
     rows = [row for row in rows if any(grid[row, column].result for column in columns)]
     columns = [column for column in columns if any(grid[row, column].result for row in rows)]
     cells = [[grid[row, column] for column in columns] for row in rows]
     results = [cell.result for line in cells for cell in line if cell.result]
     if len(results) < 2 or results[0]["mfu"] is None:
         return None
-    x, y = [name_of(column) for column in columns], [name_of(row) for row in rows]
-    letters = 12 if len(columns) < 7 else 10.5
+    x, y = [display_name(column) for column in columns], [display_name(row) for row in rows]
+    font_size = 12 if len(columns) < 7 else 10.5
 
-    def layer(name: str, belongs: Callable[[Result | None], bool], text: Callable[[Any], str]) -> dict[str, Any]:
-        def each(value: Callable[[Neighbour], Any], blank: Any = None) -> list[list[Any]]:
+    def layer(name: str, belongs: Callable[[PlanDict | None], bool], text: Callable[[Any], str]) -> dict[str, Any]:
+        def cell_values(value: Callable[[Neighbour], Any], blank: Any = None) -> list[list[Any]]:
             return [[value(cell) if belongs(cell.result) else blank for cell in line] for line in cells]
 
         return {
@@ -101,20 +109,20 @@ def heatmap(near: Neighbours, theme: Theme, down: str, across: str) -> Chart | N
             "name": name,
             "x": x,
             "y": y,
-            "z": each(lambda cell: cell.result["mfu"] if cell.result else 0),
-            "text": each(lambda cell: text(cell.result), ""),
+            "z": cell_values(lambda cell: cell.result["mfu"] if cell.result else 0),
+            "text": cell_values(lambda cell: text(cell.result), ""),
             "texttemplate": "%{text}",
-            "hovertext": each(lambda cell: cell.hover, ""),
+            "hovertext": cell_values(lambda cell: cell.hover_text, ""),
             "hoverinfo": "text",
-            "customdata": each(lambda cell: cell.pick),
+            "customdata": cell_values(lambda cell: cell.click_data),
             "hoverongaps": False,
             "showscale": False,
             "xgap": 3,
             "ygap": 3,
         }
 
-    def flat(colour: str, ink: str) -> dict[str, Any]:
-        return {"colorscale": colorscale([colour, colour]), "textfont": {"color": ink, "size": letters - 1}}
+    def single_colour(colour: str, text_colour: str) -> dict[str, Any]:
+        return {"colorscale": colorscale([colour, colour]), "textfont": {"color": text_colour, "size": font_size - 1}}
 
     fitting = [result["mfu"] for result in results if result["fits"]]
     best = max(fitting, default=1)
@@ -122,37 +130,39 @@ def heatmap(near: Neighbours, theme: Theme, down: str, across: str) -> Chart | N
     layers = [
         layer("MFU", lambda found: bool(found and found["fits"]), lambda found: _mfu_text(found["mfu"], best))
         | shades
-        | {"textfont": {"size": letters, "color": theme.text}},
+        | {"textfont": {"size": font_size, "color": theme.text}},
         layer("Out of memory", lambda found: bool(found and not found["fits"]), lambda found: "✕ OOM")
-        | flat(blend([theme.surface, theme.broken], 0.13), blend([theme.broken, theme.text], 0.2)),
+        | single_colour(blend([theme.surface, theme.broken], 0.13), blend([theme.broken, theme.text], 0.2)),
         layer("Not valid", lambda found: not found, lambda found: "–")
-        | flat(blend([theme.surface, theme.grid], 0.4), theme.muted),
+        | single_colour(blend([theme.surface, theme.grid], 0.4), theme.muted),
     ]
-    column, row = columns.index(near.current(across)), rows.index(near.current(down))
+    column, row = columns.index(neighbours.current(column_field)), rows.index(neighbours.current(row_field))
     outline = {"type": "rect", "x0": column - 0.5, "x1": column + 0.5, "y0": row - 0.5, "y1": row + 0.5}
     layout = theme.layout(
         300,
-        xaxis=_category_axis(theme, across, x, x[column]),
-        yaxis=_category_axis(theme, down, y, y[row]),
+        xaxis=_category_axis(theme, column_field, x, x[column]),
+        yaxis=_category_axis(theme, row_field, y, y[row]),
         shapes=[outline | {"line": {"color": theme.text, "width": 2}}],
-        meta=_PICKS,
+        meta=_CLICKABLE,
     )
     data = [trace for trace in layers if any(cell is not None for line in trace["z"] for cell in line)]
     subtitle = "Click a cell to apply it. The current one is outlined" + (", and ★ is the best." if fitting else ".")
-    return Chart(f"MFU by {_short(down)} × {_short(across)}", subtitle, {"data": data, "layout": layout})
+    return Chart(
+        f"MFU by {_short_label(row_field)} × {_short_label(column_field)}", subtitle, {"data": data, "layout": layout}
+    )
 
 
 def _mfu_text(mfu: float, best: float) -> str:
     return f"<b>★ {mfu:.1%}</b>" if mfu == best else f"{mfu:.1%}"
 
 
-def _short(field: str) -> str:
-    return field.partition(".")[2] if "(" in LAYOUT[field] else LAYOUT[field].lower()
+def _short_label(field: str) -> str:
+    return field.partition(".")[2] if "(" in LAYOUT_LABELS[field] else LAYOUT_LABELS[field].lower()
 
 
 def _category_axis(theme: Theme, field: str, labels: Sequence[str], current: str) -> dict[str, Any]:
     return theme.axis(
-        LAYOUT[field],
+        LAYOUT_LABELS[field],
         type="category",
         categoryorder="array",
         categoryarray=list(labels),

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-TIGHT = 0.85  # of a device's memory
+MEMORY_WARNING_FRACTION = 0.85  # of a device's memory
 CHECKPOINTING = "performance.activation_checkpointing_type"
-HF_FILE = "model.config_json"  # the control whose value is the text of a file that the reader has opened
+HF_CONFIG_FIELD = "model.config_json"  # the control whose value is the text of a file that the reader has opened
 
 # The settings that make up a layout, which a sweep or a search varies.
-LAYOUT = {
+LAYOUT_LABELS = {
     "parallelism.tp": "Tensor (tp)",
     "parallelism.pp": "Pipeline (pp)",
     "parallelism.cp": "Context (cp)",
@@ -36,10 +36,10 @@ _NAMES = {
 }
 
 
-def name_of(word: Any) -> str:
+def display_name(term: Any) -> str:
     """For one of the planner's own words. A number, or a format such as bf16, stays as it is."""
-    word = str(word)
-    return _NAMES.get(word) or (word if word[-1].isdigit() else word.replace("_", " ").capitalize())
+    term = str(term)
+    return _NAMES.get(term) or (term if term[-1].isdigit() else term.replace("_", " ").capitalize())
 
 
 def value_at(config: dict[str, Any], field: str) -> Any:
@@ -55,9 +55,9 @@ def memory_share(result: dict[str, Any]) -> float:
 
 
 def memory_level(result: dict[str, Any]) -> str:
-    return "error" if not result["fits"] else "warning" if memory_share(result) > TIGHT else "good"
+    return "error" if not result["fits"] else "warning" if memory_share(result) > MEMORY_WARNING_FRACTION else "good"
 
 
 def format_share(share: float) -> str:
     """In whole percent, but never so that a share just over a limit reads as the limit itself."""
-    return f"{share:.1%}" if share < 0.01 or round(share, 2) in (TIGHT, 1) else f"{share:,.0%}"
+    return f"{share:.1%}" if share < 0.01 or round(share, 2) in (MEMORY_WARNING_FRACTION, 1) else f"{share:,.0%}"

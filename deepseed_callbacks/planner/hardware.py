@@ -8,19 +8,19 @@ from functools import cache
 from ..core.hardware import device_table, listed_name
 from ..core.suggest import suggest
 from .errors import PlanError
-from .section import Section, squashed
+from .section import Section, normalised_name
 from .spec import Hardware
 
 GIB = 2**30
-MOST_DEVICES = 2**20
+MAX_DEVICES = 2**20
 CPU, OTHER = "cpu", "other"  # devices of unknown speed: only their memory is planned
 
 _PCIE_GBYTE_S = 32.0  # PCIe 4.0 x16, for a link that the table does not give
 _INTER_NODE_GBIT_S = {"NVLink 3": 200.0, "NVLink 4": 400.0, "NVLink 5": 400.0, "XGMI": 400.0}  # one card per device
 _ETHERNET_GBIT_S = 25.0
 _INLINE_ECC = ("T4", "L4", "A10G", "L40S")  # GDDR keeps its check bits in a sixteenth of the memory
-_DRIVER_SHARE, _CONTEXT_BYTES = 0.01, GIB // 2  # what the driver and the CUDA context keep from the allocator
-_SUSTAINED_SHARE = 0.8  # of the data sheet's peak, as on the H100, where no matmul has been measured
+_DRIVER_FRACTION, _CONTEXT_BYTES = 0.01, GIB // 2  # what the driver and the CUDA context keep from the allocator
+_DEFAULT_SUSTAINED_FRACTION = 0.8  # of the data sheet's peak, as on the H100, where no matmul has been measured
 # 70 W cards cannot hold their boost clock on tensor cores. A T4 sustains 24 of its 65 TFLOP/s in cuBLAS
 # (forums.developer.nvidia.com/t/about-gpu-peak-performance/264462). The L4's share is an estimate.
 _POWER_LIMITED = {"T4": 24 / 65, "L4": 0.5}
@@ -28,14 +28,14 @@ _ALIASES = {"P100": "P100-PCIe", "H100": "H100-SXM", "H200": "H200-SXM", "B200":
 
 
 @dataclass(frozen=True)
-class Chip:
+class DeviceSpecs:
     flop_s: dict[str, float]  # the dense peak in each precision that it has
-    sustained: float  # the share of a 16-bit peak that the best matmul reaches
+    sustained_fraction: float  # the share of a 16-bit peak that the best matmul reaches
     host_bytes_s: float
 
 
 @cache
-def chip(device: str) -> Chip | None:
+def lookup_device(device: str) -> DeviceSpecs | None:
     row = device_table().get(device)
     if row is None:
         return None
@@ -43,9 +43,11 @@ def chip(device: str) -> Chip | None:
     if cells["bf16"] or device == "A10G":  # every listed card with bf16 runs both at one rate; the A10G has both
         cells["fp16"] = cells["bf16"] = cells["bf16"] or cells["fp16"]
     best = row["best_measured_bf16_matmul_tflop_s"]
-    return Chip(
+    return DeviceSpecs(
         flop_s={name: float(cell) * 1e12 for name, cell in cells.items() if cell},
-        sustained=float(best) / float(cells["bf16"]) if best else _POWER_LIMITED.get(device, _SUSTAINED_SHARE),
+        sustained_fraction=float(best) / float(cells["bf16"])
+        if best
+        else _POWER_LIMITED.get(device, _DEFAULT_SUSTAINED_FRACTION),
         host_bytes_s=1e9 * (float(row["intra_bw_gbyte_s_one_way"]) if "PCIe" in row["intra_link"] else _PCIE_GBYTE_S),
     )
 
@@ -53,36 +55,36 @@ def chip(device: str) -> Chip | None:
 def capacity_bytes(hardware: Hardware) -> int:
     """What PyTorch can allocate on one device."""
     total = hardware.memory_gb * GIB
-    return round(total if hardware.device == CPU else max(total * (1 - _DRIVER_SHARE) - _CONTEXT_BYTES, total / 2))
+    return round(total if hardware.device == CPU else max(total * (1 - _DRIVER_FRACTION) - _CONTEXT_BYTES, total / 2))
 
 
-def names(kind: str) -> list[str]:
+def hardware_names(kind: str) -> list[str]:
     """Those of every "device", or of every "node"."""
     return [name for name, row in device_table().items() if row["kind"] == kind]
 
 
 @cache
-def _by_typed_name() -> dict[str, str]:
+def _names_by_spelling() -> dict[str, str]:
     known = {name: name for name in (*device_table(), CPU, OTHER)} | _ALIASES
-    known |= {name.partition(".")[0]: name for name in names("node")}
-    return {squashed(typed): name for typed, name in known.items()}
+    known |= {name.partition(".")[0]: name for name in hardware_names("node")}
+    return {normalised_name(spelling): name for spelling, name in known.items()}
 
 
-def _find(section: Section, key: str) -> str:
-    typed = str(section.values[key]).strip()
-    found = _by_typed_name().get(squashed(typed)) or listed_name(typed)
+def _resolve_name(section: Section, key: str) -> str:
+    spelling = str(section.values[key]).strip()
+    found = _names_by_spelling().get(normalised_name(spelling)) or listed_name(spelling)
     if found is None:
-        choices = names("node" if key == "node_type" else "device")
-        alike = [name for name in choices if squashed(name).startswith(squashed(typed))]
+        choices = hardware_names("node" if key == "node_type" else "device")
+        alike = [name for name in choices if normalised_name(name).startswith(normalised_name(spelling))]
         raise PlanError(
-            f"{section.field(key)} is {typed!r:.60}, which is not known. {suggest(typed, alike or choices)}"
+            f"{section.field(key)} is {spelling!r:.60}, which is not known. {suggest(spelling, alike or choices)}"
         )
     return found
 
 
 def read_hardware(section: Section) -> Hardware:
     table = device_table()
-    given = [_find(section, key) for key in ("node_type", "device") if key in section]
+    given = [_resolve_name(section, key) for key in ("node_type", "device") if key in section]
     if not given:
         raise PlanError("hardware.device is missing. Name a device such as T4 or H100-SXM, or give a node_type.")
     devices = {table[name]["device"] if name in table else name for name in given}
@@ -92,21 +94,21 @@ def read_hardware(section: Section) -> Hardware:
     row = table.get(given[0], {})
     if not row and "memory_gb" not in section:
         raise PlanError(f"hardware.memory_gb is missing. The device {device!r} has no size of its own, so give one.")
-    node = row.get("kind") == "node"
-    per_node = section.whole("devices_per_node", int(row["devices_per_node"]) if node else 8, most=MOST_DEVICES)
-    network = _INTER_NODE_GBIT_S.get(row.get("intra_link", ""), _ETHERNET_GBIT_S)
+    is_node = row.get("kind") == "node"
+    per_node = section.integer("devices_per_node", int(row["devices_per_node"]) if is_node else 8, maximum=MAX_DEVICES)
+    inter_node_gbit_s = _INTER_NODE_GBIT_S.get(row.get("intra_link", ""), _ETHERNET_GBIT_S)
     if row.get("inter_node_gbit_s_per_node"):
-        network = float(row["inter_node_gbit_s_per_node"]) / int(row["devices_per_node"])
+        inter_node_gbit_s = float(row["inter_node_gbit_s_per_node"]) / int(row["devices_per_node"])
     memory = float(row.get("memory_gb_nominal", 0)) * (15 / 16 if device in _INLINE_ECC else 1)
     return Hardware(
-        node_type=given[0] if node else None,
+        node_type=given[0] if is_node else None,
         device=device,
-        num_devices=section.whole("num_devices", per_node if node else 1, most=MOST_DEVICES),
+        num_devices=section.integer("num_devices", per_node if is_node else 1, maximum=MAX_DEVICES),
         devices_per_node=per_node,
-        inter_node_gbit_s_per_device=section.positive("inter_node_gbit_s_per_device", network),
-        intra_node_gbyte_s=section.positive(
+        inter_node_gbit_s_per_device=section.positive_float("inter_node_gbit_s_per_device", inter_node_gbit_s),
+        intra_node_gbyte_s=section.positive_float(
             "intra_node_gbyte_s", float(row.get("intra_bw_gbyte_s_one_way") or _PCIE_GBYTE_S)
         ),
-        memory_gb=section.positive("memory_gb", memory),
-        memory_bw_gbyte_s=section.positive("memory_bw_gbyte_s", float(row.get("memory_bw_gbyte_s", 0))) or None,
+        memory_gb=section.positive_float("memory_gb", memory),
+        memory_bw_gbyte_s=section.positive_float("memory_bw_gbyte_s", float(row.get("memory_bw_gbyte_s", 0))) or None,
     )

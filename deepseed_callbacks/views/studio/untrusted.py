@@ -6,22 +6,24 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...planner import PlanError, config_from_run
-from ...planner.section import squashed
+from ...planner.section import normalised_name
 
 Config = dict[str, Any]
 
 
-def offline(config: Any) -> Config:
+def sanitize_config(config: Any) -> Config:
     """The configuration, unless its model is one that has to be fetched."""
     if not isinstance(config, Mapping):
         raise PlanError(f"The configuration is {config!r:.60}. It must be an object, with model, data and hardware.")
-    return {key: _model(part) if squashed(str(key)) == "model" else part for key, part in config.items()}
+    return {
+        key: _sanitize_model(part) if normalised_name(str(key)) == "model" else part for key, part in config.items()
+    }
 
 
-def _model(given: Any) -> Any:
+def _sanitize_model(given: Any) -> Any:
     if isinstance(given, str):
         return {"preset": given}  # the planner would look for a file of that name
-    if isinstance(given, Mapping) and any(squashed(str(key)) == "hf" for key in given):
+    if isinstance(given, Mapping) and any(normalised_name(str(key)) == "hf" for key in given):
         raise PlanError(
             "model.hf is not accepted here, since the server reads no file and fetches nothing for a plan. "
             "Give a preset or the model's sizes, or use `deepseed plan`."
@@ -33,6 +35,6 @@ def config_of_run(meta: Mapping[str, Any]) -> Config:
     """A run may have been pushed or dropped, so its settings come from outside too."""
     setup = meta.get("setup")
     try:
-        return config_from_run({**meta, "setup": offline(setup) if isinstance(setup, Mapping) else None})
+        return config_from_run({**meta, "setup": sanitize_config(setup) if isinstance(setup, Mapping) else None})
     except (TypeError, AttributeError, OverflowError) as error:
         raise PlanError("This run cannot be planned: its recorded settings are damaged.") from error

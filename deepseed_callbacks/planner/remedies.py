@@ -7,15 +7,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .config import as_typed, changed, read_spec, to_config
+from .config import explicit_settings, read_spec, to_config, with_changes
 from .errors import PlanError
-from .layouts import choices
-from .machines import MOST_DEVICES
+from .hardware import MAX_DEVICES
+from .layouts import layout_choices
 from .result import Plan, plan
 from .spec import Spec
 
-_MOST_FIELDS = 3  # that are tried in every combination
-_MOST_VALUES = 4  # of one field
+_MAX_FIELDS = 3  # that are tried in every combination
+_MAX_VALUES = 4  # of one field
 _DEVICES = "hardware.num_devices"
 
 
@@ -30,9 +30,9 @@ class Remedy:
         return {"changes": self.changes, **sizes, "tokens_per_s": self.plan.tokens_per_s}
 
 
-def _settings(spec: Spec) -> dict[str, list[Any]]:
+def _memory_saving_settings(spec: Spec) -> dict[str, list[Any]]:
     """What saves memory and leaves the model, the batch and the update as they are, from the mildest value."""
-    layout, performance, valid = spec.parallelism, spec.performance, choices(spec)
+    layout, performance, valid = spec.parallelism, spec.performance, layout_choices(spec)
     smaller = [size for size in reversed(valid["microbatch_sz"]) if size < spec.data.microbatch_sz]
     settings: dict[str, list[Any]] = {
         "data.microbatch_sz": smaller,
@@ -44,17 +44,17 @@ def _settings(spec: Spec) -> dict[str, list[Any]]:
     # The Trainer's users do not reach for model parallelism, unless they have already.
     if performance.framework != "transformers" or layout.dp < spec.hardware.num_devices or layout.ep > 1:
         for key in ("tp", "pp", "ep", "cp"):
-            settings[f"parallelism.{key}"] = [n for n in valid[key] if n > getattr(layout, key)][:_MOST_VALUES]
+            settings[f"parallelism.{key}"] = [n for n in valid[key] if n > getattr(layout, key)][:_MAX_VALUES]
     return {field: values for field, values in settings.items() if values}
 
 
-class _Trials:
+class _ChangeTester:
     def __init__(self, config: Any) -> None:
         self.spec = read_spec(config)
-        typed = as_typed(config)
+        explicit = explicit_settings(config)
         # The model is read once. Its adapters stay as typed, since their default type follows the ZeRO stage.
-        typed["model"] = to_config(self.spec.model) | {"lora": typed["model"].get("lora")}
-        self._config = changed(typed, {"parallelism.dp": None})
+        explicit["model"] = to_config(self.spec.model) | {"lora": explicit["model"].get("lora")}
+        self._config = with_changes(explicit, {"parallelism.dp": None})
 
     def attempt(self, changes: Mapping[str, Any]) -> Remedy | None:
         extra: dict[str, Any] = {"parallelism.layers_per_stage": None} if "parallelism.pp" in changes else {}
@@ -63,16 +63,16 @@ class _Trials:
         if _DEVICES in changes:  # each device keeps its share of the batch
             extra["data.gbs"] = self.spec.data.gbs * changes[_DEVICES] // self.spec.hardware.num_devices
         try:
-            found = plan(changed(self._config, {**changes, **extra}))
+            found = plan(with_changes(self._config, {**changes, **extra}))
         except PlanError:  # these changes do not go together
             return None
         return Remedy(dict(changes), found) if found.fits else None
 
-    def mildest(self, settings: Mapping[str, list[Any]]) -> Remedy | None:
-        every = (dict(zip(settings, values, strict=True)) for values in itertools.product(*settings.values()))
-        return next(filter(None, map(self.attempt, every)), None)
+    def first_that_fits(self, settings: Mapping[str, list[Any]]) -> Remedy | None:
+        combinations = (dict(zip(settings, values, strict=True)) for values in itertools.product(*settings.values()))
+        return next(filter(None, map(self.attempt, combinations)), None)
 
-    def pruned(self, changes: Mapping[str, Any]) -> Remedy | None:
+    def without_unneeded(self, changes: Mapping[str, Any]) -> Remedy | None:
         """Without each change that it can do without."""
         found = self.attempt(changes)
         for field in changes if found else ():
@@ -81,24 +81,32 @@ class _Trials:
         return found
 
 
-def remedies(config: Any, most: int = 3) -> list[Remedy]:
+def remedies(config: Any, limit: int = 3) -> list[Remedy]:
     """Ways to fit that change the fewest fields, fastest first. Larger steps come only when settings are not enough."""
-    trials = _Trials(config)
-    settings = _settings(trials.spec)
-    for count in range(1, _MOST_FIELDS + 1):
-        tried = (trials.mildest({f: settings[f] for f in fields}) for fields in itertools.combinations(settings, count))
+    tester = _ChangeTester(config)
+    settings = _memory_saving_settings(tester.spec)
+    for count in range(1, _MAX_FIELDS + 1):
+        tried = (
+            tester.first_that_fits({f: settings[f] for f in fields})
+            for fields in itertools.combinations(settings, count)
+        )
         if found := [remedy for remedy in tried if remedy]:
-            return sorted(found, key=lambda remedy: -(remedy.plan.tokens_per_s or 0))[:most]
-    leanest = {field: values[-1] for field, values in settings.items() if not field.endswith(("tp", "pp", "ep", "cp"))}
-    if whole := trials.pruned(leanest):
-        return [whole]
-    larger = (next(filter(None, (trials.pruned(leanest | step) for step in steps)), None) for steps in _steps(trials))
-    return sorted(filter(None, larger), key=lambda remedy: len(remedy.changes))[:most]
+            return sorted(found, key=lambda remedy: -(remedy.plan.tokens_per_s or 0))[:limit]
+    most_saving = {
+        field: values[-1] for field, values in settings.items() if not field.endswith(("tp", "pp", "ep", "cp"))
+    }
+    if combined := tester.without_unneeded(most_saving):
+        return [combined]
+    larger = (
+        next(filter(None, (tester.without_unneeded(most_saving | change) for change in changes)), None)
+        for changes in _larger_changes(tester)
+    )
+    return sorted(filter(None, larger), key=lambda remedy: len(remedy.changes))[:limit]
 
 
-def _steps(trials: _Trials) -> Iterator[list[dict[str, Any]]]:
+def _larger_changes(tester: _ChangeTester) -> Iterator[list[dict[str, Any]]]:
     """Changes to the optimizer, the hardware, the model or the data, each from its mildest."""
-    spec = trials.spec
+    spec = tester.spec
     if spec.optimizer.optimizer_type == "adam":
         yield [{"optimizer.optimizer_type": "adam8bit"}]
     if spec.model.lora is None:
@@ -106,6 +114,6 @@ def _steps(trials: _Trials) -> Iterator[list[dict[str, Any]]]:
     else:
         yield [{"model.lora.quantize": "nf4"}]
     devices = (spec.hardware.num_devices << doublings for doublings in range(1, 11))
-    yield [{_DEVICES: count, "parallelism.zero_level": 3} for count in devices if count <= MOST_DEVICES]
+    yield [{_DEVICES: count, "parallelism.zero_level": 3} for count in devices if count <= MAX_DEVICES]
     yield [{"optimizer.offload": True, "parallelism.zero_level": stage} for stage in (2, 3)]
     yield [{"data.seqlen": length} for halvings in range(1, 11) if (length := spec.data.seqlen >> halvings) >= 128]

@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from .config import read_spec, to_config
-from .layouts import choices
-from .machines import capacity_bytes, chip, names, read_hardware
+from .hardware import capacity_bytes, hardware_names, lookup_device, read_hardware
+from .layouts import layout_choices
 from .models import MATRICES, model_section, read_model
 from .presets import PRESETS
-from .search import MOST_LAYOUTS
+from .search import MAX_LAYOUTS
 from .section import Section
 from .spec import OPTIONS
-from .weights import counts
+from .weights import parameter_counts
 
 
 def normalise(config: Any) -> dict[str, Any]:
@@ -23,17 +23,17 @@ def normalise(config: Any) -> dict[str, Any]:
 
 def valid_choices(config: Any) -> dict[str, list[int]]:
     """The values that each of tp, pp, cp, ep, etp, vpp and microbatch_sz may take while the others stay."""
-    return choices(read_spec(config))
+    return layout_choices(read_spec(config))
 
 
-def _preset(name: str) -> dict[str, Any]:
+def _describe_preset(name: str) -> dict[str, Any]:
     model = read_model(model_section(name), seqlen=1, adapter_dtype="fp32")
-    return {"parameters": counts(model).total, "model": to_config(model)}
+    return {"parameters": parameter_counts(model).total, "model": to_config(model)}
 
 
-def _hardware(name: str) -> dict[str, Any]:
+def _describe_hardware(name: str) -> dict[str, Any]:
     hardware = read_hardware(Section("hardware", {"device": name}, ["device"]))
-    device = chip(hardware.device)
+    device = lookup_device(hardware.device)
     rates = {precision: rate / 1e12 for precision, rate in device.flop_s.items()} if device else {}
     return {**to_config(hardware), "capacity_bytes": capacity_bytes(hardware), "tflop_s": rates}
 
@@ -41,9 +41,9 @@ def _hardware(name: str) -> dict[str, Any]:
 def catalogue() -> dict[str, Any]:
     """Presets, devices and nodes by name, and the options of each field that takes a word."""
     return {
-        "presets": {name: _preset(name) for name in PRESETS},
-        "devices": {name: _hardware(name) for name in names("device")},
-        "nodes": {name: _hardware(name) for name in names("node")},
-        "options": {field: list(words) for field, words in OPTIONS.items()} | {"model.lora.targets": list(MATRICES)},
-        "most_layouts": MOST_LAYOUTS,
+        "presets": {name: _describe_preset(name) for name in PRESETS},
+        "devices": {name: _describe_hardware(name) for name in hardware_names("device")},
+        "nodes": {name: _describe_hardware(name) for name in hardware_names("node")},
+        "options": {field: list(values) for field, values in OPTIONS.items()} | {"model.lora.targets": list(MATRICES)},
+        "most_layouts": MAX_LAYOUTS,
     }

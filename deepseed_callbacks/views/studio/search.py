@@ -9,16 +9,16 @@ from typing import Any
 
 from ...core.suggest import suggest
 from ...planner import PlanError, catalogue, normalise, search_plans
-from ...planner.section import to_whole
+from ...planner.section import to_int
 from ..labels import format_bytes, format_count, format_ms
-from .breakdown import Result
+from .breakdown import PlanDict
+from .display import CHECKPOINTING, LAYOUT_LABELS, display_name, format_share, memory_share, value_at
 from .form import Field
-from .offline import Config
-from .words import CHECKPOINTING, LAYOUT, format_share, memory_share, name_of, value_at
+from .untrusted import Config
 
-_MOST_RESULTS = 100
+_MAX_RESULTS = 100
 _DEFAULTS = {"top_k": 10, **(search_plans.__kwdefaults__ or {})}
-_TYPED = {
+_TEXT_FIELD_LABELS = {
     "max_tp": "Max tp",
     "max_pp": "Max pp",
     "max_cp": "Max cp",
@@ -28,78 +28,86 @@ _TYPED = {
     "top_k": "Results",
 }
 _HINTS = {"max_microbatch_sz": "The largest micro batch", "memory_fraction": "As a share of the device, up to 1"}
-_OPTIONS = (*_TYPED, "checkpointing", "zero_levels")
+_OPTIONS = (*_TEXT_FIELD_LABELS, "checkpointing", "zero_levels")
 
 
-def search(config: Config, options: Any) -> list[Result]:
+def search(config: Config, options: Any) -> list[PlanDict]:
     """``options`` are the keywords of `search_plans`. A null one keeps its default."""
     if not isinstance(options, Mapping):
         raise PlanError("The search's limits must be an object.")
     if unknown := [name for name in options if name not in _OPTIONS]:
         raise PlanError(f"{unknown[0]!r:.60} is not an option of the search. {suggest(unknown[0][:60], _OPTIONS)}")
     given = {name: value for name, value in options.items() if value is not None}
-    given["top_k"] = to_whole(given.get("top_k", _DEFAULTS["top_k"]), "top_k", most=_MOST_RESULTS)
+    given["top_k"] = to_int(given.get("top_k", _DEFAULTS["top_k"]), "top_k", maximum=_MAX_RESULTS)
     return [found.to_dict() for found in search_plans(config, **given)]
 
 
-def search_form(whole: Config) -> dict[str, Any]:
+def search_form(resolved: Config) -> dict[str, Any]:
     fields = [
         Field("text", name, label, _HINTS.get(name, ""), value=str(_DEFAULTS[name]))
-        for name, label in _TYPED.items()
-        if name != "max_ep" or whole["model"]["moe"]
+        for name, label in _TEXT_FIELD_LABELS.items()
+        if name != "max_ep" or resolved["model"]["moe"]
     ]
-    kinds = [("", "Any"), *((kind, name_of(kind)) for kind in catalogue()["options"][CHECKPOINTING])]
+    kinds = [("", "Any"), *((kind, display_name(kind)) for kind in catalogue()["options"][CHECKPOINTING])]
     fields[-2:-2] = [
         Field("select", "checkpointing", "Checkpointing", options=kinds),
         Field("select", "zero_levels", "ZeRO stage", options=[("", "As set"), ("0,1,2,3", "Any")]),
     ]
-    return {"fields": [vars(field) for field in fields], "job": _job(whole), "layout": json.dumps(_layout(whole))}
+    return {
+        "fields": [vars(field) for field in fields],
+        "job": _job_fingerprint(resolved),
+        "layout": json.dumps(_layout(resolved)),
+    }
 
 
 def search_table(config: Config, options: Any) -> dict[str, Any]:
-    whole = normalise(config)
+    resolved = normalise(config)
     if isinstance(options, Mapping) and options.get("zero_levels") is None:
-        options = {**options, "zero_levels": whole["parallelism"]["zero_level"]}
+        options = {**options, "zero_levels": resolved["parallelism"]["zero_level"]}
     results = search(config, options)
     if not results:
         advice = "Raise the limits, allow any ZeRO stage, add devices or shorten the sequence."
-        return {"job": _job(whole), "outcome": f"No layout within these limits fits. {advice}"}
-    degrees = ["tp", "pp", "vpp", "cp", *(["ep", "etp"] if whole["model"]["moe"] else []), "dp"]
+        return {"job": _job_fingerprint(resolved), "outcome": f"No layout within these limits fits. {advice}"}
+    degrees = ["tp", "pp", "vpp", "cp", *(["ep", "etp"] if resolved["model"]["moe"] else []), "dp"]
     columns = {key: f"parallelism.{key}" for key in degrees}
     columns |= {"ZeRO": "parallelism.zero_level", "Micro": "data.microbatch_sz", "Checkpointing": CHECKPOINTING}
     rows = [
         {
             "cells": [
-                *(name_of(value_at(result["config"], field)) for field in columns.values()),
+                *(display_name(value_at(result["config"], field)) for field in columns.values()),
                 f"{result['mfu']:.1%}",
                 format_ms(1000 * result["step_s"]),
                 format_count(result["tokens_per_s"]),
                 f"{format_bytes(result['memory']['peak_bytes'])} ({format_share(memory_share(result))})",
             ],
-            "changes": _changes(result["config"]),
+            "changes": _changes_to_apply(result["config"]),
             "layout": json.dumps(_layout(result["config"])),
         }
         for result in results
     ]
-    return {"job": _job(whole), "columns": [*columns, "MFU", "Step", "Tokens/s", "Memory"], "rows": rows}
+    return {"job": _job_fingerprint(resolved), "columns": [*columns, "MFU", "Step", "Tokens/s", "Memory"], "rows": rows}
 
 
-def _layout(whole: Config) -> dict[str, Any]:
-    return {field: value_at(whole, field) for field in LAYOUT if whole["model"]["moe"] or field != "parallelism.etp"}
+def _layout(resolved: Config) -> dict[str, Any]:
+    return {
+        field: value_at(resolved, field)
+        for field in LAYOUT_LABELS
+        if resolved["model"]["moe"] or field != "parallelism.etp"
+    }
 
 
-def _changes(whole: Config) -> dict[str, Any]:
+def _changes_to_apply(resolved: Config) -> dict[str, Any]:
     """etp is left to follow tp and ep where it would come out the same."""
-    layout = whole["parallelism"]
-    follows = layout["etp"] == (1 if layout["ep"] > 1 else layout["tp"])
-    return _layout(whole) | ({"parallelism.etp": None} if follows else {})
+    layout = resolved["parallelism"]
+    etp_is_default = layout["etp"] == (1 if layout["ep"] > 1 else layout["tp"])
+    return _layout(resolved) | ({"parallelism.etp": None} if etp_is_default else {})
 
 
-def _job(whole: Config) -> str:
+def _job_fingerprint(resolved: Config) -> str:
     """A word for all that a search leaves alone. That excludes the formats whose defaults follow the ZeRO stage."""
-    fixed = {f"{name}.{key}": value for name, part in whole.items() for key, value in part.items()}
+    fixed = {f"{name}.{key}": value for name, part in resolved.items() for key, value in part.items()}
     fixed["model.lora"] = fixed["model.lora"] and fixed["model.lora"] | {"dtype": None}
-    formats = (f"precision.{key}" for key in whole["precision"] if key != "compute")
-    for field in (*LAYOUT, *formats, "parallelism.dp", "parallelism.layers_per_stage"):
+    formats = (f"precision.{key}" for key in resolved["precision"] if key != "compute")
+    for field in (*LAYOUT_LABELS, *formats, "parallelism.dp", "parallelism.layers_per_stage"):
         del fixed[field]
     return hashlib.sha256(ascii(fixed).encode()).hexdigest()[:16]

@@ -1,0 +1,154 @@
+"""The time that one device computes for, in one layer and in the head, for one micro-batch.
+
+A matmul takes its FLOPs at the device's sustained rate, plus the time to move its operands, which is what makes small
+and thin ones slow. Everything else is memory traffic, in proportion to the bytes that the layer keeps.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass
+from functools import lru_cache
+
+from .activations import activations_per_token, selective_op_saved_matrices
+from .constants import Constants
+from .frameworks import FRAMEWORKS
+from .hardware import DeviceSpecs
+from .spec import DTYPE_BYTES, Model, Spec
+from .weights import head_size, layer_matrices, tp_shard_count
+
+_FP32_SUSTAINED_FRACTION = 0.8  # without tensor cores, a card holds its clock
+_LAUNCH_S = 12e-6  # the host's time for one PyTorch operation
+_OPS_PER_LAYER = {False: 40, True: 15}  # in a layer's forward, by whether they are fused
+_OPS_PER_ADAPTER = 6
+_FP8_BYTES_MOVED = 3  # bytes: an input is read in 16 bits, written in 8 and read again, and an output is written in 16
+_LOSS_PASSES = 3  # each of the loss's tensors is written, and read about twice
+_FUSED_ATTENTION_BACKWARD_RATIO = 2.5  # forwards: the fused kernel forms the scores again
+
+
+@dataclass(frozen=True, slots=True)
+class MatmulWork:
+    """Of the matmuls in one forward of an average layer."""
+
+    flops: float = 0.0  # for each token
+    expert_flops: float = 0.0
+    activation_elements: float = 0.0  # elements of their inputs and outputs, for each token
+    weight_elements: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class ComputeTimes:
+    layer_s: float  # forward and backward
+    recompute_s: float
+    attention_s: float  # the part of both that context parallelism can hide its traffic behind
+    head_s: float
+
+
+def _total(parts: Iterable[MatmulWork]) -> MatmulWork:
+    return MatmulWork(*map(sum, zip(*map(astuple, parts), strict=True)))
+
+
+@lru_cache(maxsize=1024)
+def _matmul_work(model: Model, tp: int, ep: int, etp: int) -> tuple[MatmulWork, MatmulWork, MatmulWork, int]:
+    """That of every matrix, of those that per-operation checkpointing replays, and of the adapters; and their count."""
+    all_matmuls, recomputed, adapters, saved = [], [], [], selective_op_saved_matrices(model)
+    for matrix in layer_matrices(model):
+        parts = tp_shard_count(model, matrix, tp, etp)
+        inputs = matrix.in_features / (parts if matrix.row_parallel else 1)
+        outputs = matrix.out_features / (1 if matrix.row_parallel else parts)
+        rows, copies = matrix.layer_fraction, matrix.layer_fraction
+        if matrix.is_expert and model.moe:
+            rows *= matrix.uses_per_token * model.moe.capacity_factor * etp / tp
+            copies *= matrix.copies / ep
+        flops = 2 * rows * inputs * outputs
+        dense, expert = (0.0, flops) if matrix.is_expert else (flops, 0.0)
+        all_matmuls.append(MatmulWork(dense, expert, rows * (inputs + outputs), copies * inputs * outputs))
+        if matrix not in saved:
+            recomputed.append(all_matmuls[-1])
+        if matrix.lora_rank:  # its output is then scaled and added, which is five more passes over it
+            adapters.append(
+                MatmulWork(2 * rows * matrix.lora_rank * (inputs + outputs), 0.0, rows * (inputs + 6 * outputs))
+            )
+    return _total(all_matmuls), _total(recomputed), _total(adapters), len(adapters)
+
+
+def sustained_flop_s(device: DeviceSpecs, precision: str) -> float:
+    return device.flop_s[precision] * (_FP32_SUSTAINED_FRACTION if precision == "fp32" else device.sustained_fraction)
+
+
+def _keys_per_query(model: Model, seqlen: int, fused: bool) -> float:
+    """Fused attention skips what a causal mask or a window hides."""
+    if not fused:
+        return seqlen
+    window = min(model.sliding_window, seqlen)
+    full, sliding = (seqlen / 2, window * (1 - window / seqlen / 2)) if model.causal else (seqlen, window)
+    return full + (sliding - full) * model.sliding_layers / model.n_layers
+
+
+def compute_times(spec: Spec, device: DeviceSpecs, bandwidth: float, constants: Constants) -> ComputeTimes:
+    model, layout, performance, tokens = spec.model, spec.parallelism, spec.performance, spec.tokens
+    framework, compute, width = FRAMEWORKS[performance.framework], spec.precision.compute, spec.precision.width
+    per_token = activations_per_token(spec)
+    non_fp8_rate = sustained_flop_s(device, "bf16" if compute == "fp8" else compute)
+    rate = constants.matmul_efficiency * sustained_flop_s(device, compute)
+
+    moved_width = _FP8_BYTES_MOVED if compute == "fp8" else width
+    passes = constants.fused_passes if framework.fused_norms or performance.compile else constants.eager_passes
+
+    def matmul_s(work: MatmulWork) -> float:
+        flops = work.flops + work.expert_flops / constants.expert_matmul_efficiency
+        return (
+            tokens * flops / rate + moved_width * (tokens * work.activation_elements + work.weight_elements) / bandwidth
+        )
+
+    all_matmuls, recomputed, adapters, adapter_count = _matmul_work(model, layout.tp, layout.ep, layout.etp)
+    fused = performance.attention == "flash"
+    flash2_on_hopper = "fp8" in device.flop_s and bandwidth > 1.5e12 and not framework.transformer_engine
+    attention_rate = non_fp8_rate * (
+        constants.flash2_on_hopper_efficiency if flash2_on_hopper and fused else constants.attention_efficiency
+    )
+    attention_s = tokens * 4 * model.q_width / layout.tp * _keys_per_query(model, spec.data.seqlen, fused)
+    attention_s /= attention_rate
+    scores_s = passes * tokens * per_token.scores / bandwidth
+    traffic_s = passes * tokens * (per_token.layer - per_token.scores) / bandwidth
+    # weights are cast, and gradients cast back
+    if spec.precision.autocast and DTYPE_BYTES[spec.precision.params] > width:
+        traffic_s += 2 * (4 + width) * all_matmuls.weight_elements / bandwidth
+    if spec.micro_batches > 1 and not model.lora and spec.parallelism.zero_level < 2:  # gradients are added up
+        traffic_s += (
+            (2 * DTYPE_BYTES[spec.precision.grads] + width)
+            * all_matmuls.weight_elements
+            / bandwidth
+            * (not framework.transformer_engine)
+        )
+
+    matmuls_per_weight = 2 if model.lora else 3  # a frozen weight gets no gradient of its own
+    layer_s = matmuls_per_weight * matmul_s(all_matmuls) + 3 * matmul_s(adapters) + traffic_s + scores_s
+    attention_backward_s = attention_s * (_FUSED_ATTENTION_BACKWARD_RATIO if fused else 2)
+    layer_s += attention_s + attention_backward_s
+    checkpointing = performance.activation_checkpointing_type
+    recompute_s = {
+        "none": 0.0,
+        "selective": 0.0 if fused else attention_s + scores_s / 3,
+        "selective_op": matmul_s(recomputed)
+        + matmul_s(adapters)
+        + attention_s * (not fused)
+        + (traffic_s + scores_s) / 3,
+        "full": matmul_s(all_matmuls) + matmul_s(adapters) + attention_s + (traffic_s + scores_s) / 3,
+    }[checkpointing]
+
+    # A device that finishes sooner than the host can launch its work waits for the host.
+    operations = _OPS_PER_LAYER[framework.fused_norms or performance.compile] + adapter_count * _OPS_PER_ADAPTER
+    layer_s = max(layer_s, 3 * operations * _LAUNCH_S)
+    if checkpointing in ("full", "selective_op"):
+        recompute_s = max(recompute_s, operations * _LAUNCH_S)
+
+    head_s = (
+        matmuls_per_weight * tokens * 2 * head_size(model) / layout.tp / (constants.matmul_efficiency * non_fp8_rate)
+    )
+    head_s += (
+        _LOSS_PASSES * framework.loss_peak_bytes * tokens * head_size(model) / model.hidden_sz / layout.tp / bandwidth
+    )
+    return ComputeTimes(
+        layer_s, recompute_s, attention_s * (1 + (checkpointing == "full")) + attention_backward_s, head_s
+    )
