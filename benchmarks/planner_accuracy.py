@@ -28,7 +28,7 @@ from deepseed_callbacks.planner.speed import step_time
 DATA = Path(__file__).parent / "data"
 TARGET = 0.10
 GIB = 2**30
-_NOISE = 0.05  # how far repeats of one run differ; the loss is smooth within it
+_NOISE = 0.05  # the relative noise between repeats of a run; the loss is smoothed within it
 
 _DEVICES: dict[str, dict[str, Any]] = {
     "H100-96GB-HBM2e-500W": {"device": "H100-SXM", "memory_gb": 96, "memory_bw_gbyte_s": 2400},
@@ -37,7 +37,7 @@ _DEVICES: dict[str, dict[str, Any]] = {
     "H200": {"device": "H200-SXM"},
     "B200": {"device": "B200-SXM"},
 }
-# A trainer that the planner does not know counts as the one it is most like: plain PyTorch, or fused and 4D-parallel.
+# A framework that the planner does not model is mapped to the most similar: plain PyTorch, or fused and 4D-parallel.
 _FRAMEWORKS = {
     "torchtitan": "torchtitan",
     "nanotron": "nanotron",
@@ -49,8 +49,10 @@ _CHECKPOINTING = {"selective (per op)": "selective_op", "selective (attention co
 
 @dataclass(frozen=True)
 class Case:
+    """One published measurement, with the configuration that produced it."""
+
     name: str
-    model: str  # runs of one model are left out together
+    model: str  # cross-validation holds out all runs of a model together
     source: str
     spec: Spec
     measured: float  # bytes or seconds
@@ -61,7 +63,7 @@ def _number(row: dict[str, str], key: str) -> float | None:
 
 
 def configuration(row: dict[str, str]) -> dict[str, Any]:
-    """A row's stated settings. What it does not state takes the planner's default, except as commented."""
+    """The planner configuration for a CSV row. Missing settings take the planner's defaults, except as commented."""
     cell = {key: value or None for key, value in row.items()}
     framework, other, precision = _FRAMEWORKS[row["framework"]], row["other_settings"], row["precision"]
     glu = row["gated_mlp"] == "1"
@@ -83,7 +85,7 @@ def configuration(row: dict[str, str]) -> dict[str, Any]:
     if row["framework"] == "llm-foundry FSDP":
         types["params"] = "fp32"
     micro = cell["micro_batch_seqs"]
-    if micro is None and framework == "torchtitan":  # its default is one micro-batch for each stage
+    if micro is None and framework == "torchtitan":  # torchtitan defaults to one micro-batch per pipeline stage
         micro = int(row["batch_per_dp_rank_seqs"]) // int(row["pp"])
     degrees = {key: cell[key] for key in ("tp", "pp", "cp", "ep", "dp")}
     return {
@@ -102,7 +104,7 @@ def configuration(row: dict[str, str]) -> dict[str, Any]:
         },
         "parallelism": degrees
         | {"zero_level": cell["zero_stage"], "sp": cell["sequence_parallel"]}
-        | {"vpp": cell["virtual_pp"] or (2 if "interleaved" in other else 1)},  # the fewest that interleave
+        | {"vpp": cell["virtual_pp"] or (2 if "interleaved" in other else 1)},  # 2 is the minimum for interleaving
     }
 
 
@@ -112,7 +114,7 @@ def _read(name: str) -> list[dict[str, str]]:
 
 
 def load() -> dict[str, list[Case]]:
-    """The cases of "memory", "dense" step time and "MoE" step time."""
+    """Load the cases in three groups: "memory", "dense" step time and "MoE" step time."""
     published = _read("published-runs.csv")
     blank = dict.fromkeys(published[0], "") | {"framework": "nanotron", "gpu": "H100"}
     sweep = [blank | row | {"id": f"sweep-{n}"} for n, row in enumerate(_read("nanotron-memory.csv"), start=2)]
@@ -135,7 +137,7 @@ def _step_s(row: dict[str, str], spec: Spec) -> float | None:
         return tokens / rate
     if row["iteration_s"] or not row["tflop_s_per_gpu"]:
         return _number(row, "iteration_s")
-    # Only a FLOP rate is given, with no word on attention. It is read as counting the whole score matrix.
+    # The row gives only a FLOP rate and does not say how attention was counted. Assume the whole score matrix.
     layer = model.hidden_sz * (2 * model.q_width + 2 * model.kv_width + (2 + model.glu) * model.inter_sz)
     flops = 6 * (model.n_layers * layer + model.vocab_sz * model.hidden_sz)
     flops += 12 * model.n_layers * model.q_width * spec.data.seqlen
@@ -156,7 +158,7 @@ def step_s(spec: Spec, constants: Constants) -> float:
 def fit(cases: Sequence[Case], predict: Predict, kind: str) -> Constants:
     """Coordinate descent on the absolute log error, from the middle of each constant's physical range.
 
-    No source weighs more than ten runs, or the sweep's thousand would settle everything.
+    Each source's total weight is capped at ten runs, so that the nanotron sweep's thousand runs do not dominate.
     """
     ranges = {each.name: each.metadata["range"] for each in fields(Constants) if each.metadata["fits"] == kind}
     runs = Counter(case.source for case in cases)
@@ -186,6 +188,7 @@ def errors(cases: Sequence[Case], predict: Predict, constants: Constants = FITTE
 
 
 def left_out_errors(cases: Sequence[Case], predict: Predict, kind: str) -> dict[str, float]:
+    """Leave-one-model-out errors: each model is predicted with constants fitted to the other models."""
     found: dict[str, float] = {}
     for model in dict.fromkeys(case.model for case in cases):
         constants = fit([case for case in cases if case.model != model], predict, kind)

@@ -34,7 +34,7 @@ def cpu_seconds(work: Callable[[], object]) -> float:
 
 
 def median_plan_seconds(config: dict[str, Any]) -> float:
-    """The median, from the configuration to the dict. Each has a new length, so the cache cannot answer."""
+    """The median CPU time of ``plan(config).to_dict()``. Each call has a new sequence length, to avoid cache hits."""
     configs = [with_changes(config, {"data.seqlen": 512 + 8 * step}) for step in range(300)]
     return statistics.median(cpu_seconds(partial(lambda each: plan(each).to_dict(), each)) for each in configs)
 

@@ -1,5 +1,5 @@
-// The Plan view. It holds a configuration and knows nothing of its fields: the server applies each change, and sends
-// back the controls and the charts. It asks by GET, since a notebook's way to TensorBoard may pass no POST.
+// The Plan view. It stores the configuration without interpreting its fields: the server applies each change and
+// returns the form and the charts. Requests use GET, because a notebook's TensorBoard proxy may not forward POST.
 import { Card } from "./card.js";
 import { element, fillSelect, recall, remember } from "./dom.js";
 import { modelIn, onEdit, showGroups, valueOf } from "./fields.js";
@@ -22,9 +22,9 @@ class Studio {
   #search;
   #theme = null;
   #run = null;
-  #origin = null; // { example } or { run }: where Reset goes back to
+  #origin = null; // { example } or { run }: the starting point that Reset restores
   #config = null;
-  #page = null; // the last reply, which a refused change goes back to
+  #page = null; // the last successful reply, redrawn when the server rejects a change
   #cards = new Map();
   #queue = Promise.resolve();
   #waiting = 0;
@@ -42,7 +42,7 @@ class Studio {
     this.#part(".toast").onclick = ({ target }) => (target.hidden = true);
   }
 
-  /** `run` is the one in the page's picker, if there is any. */
+  /** Shows the view. `run` is the run selected in the page's run picker, if any. */
   async show(theme, run) {
     const stale = theme !== this.#theme || !this.#config;
     [this.#theme, this.#run] = [theme, run];
@@ -70,7 +70,7 @@ class Studio {
     return this.#update(async () => ({ config: this.#config, changes: { [input.name]: await value } }), { input });
   }
 
-  /** One at a time, so that each change builds on the one before. */
+  /** Queues a request and draws its reply. Requests run in order, so that each change builds on the previous one. */
   #update(question, { origin, input }) {
     this.#busy(++this.#waiting > 0);
     return (this.#queue = this.#queue.then(async () => {
@@ -128,8 +128,8 @@ class Studio {
     });
     for (const { name, wide } of charts) this.#cards.get(name).root.classList.toggle("wide", wide);
     for (const chart of charts) {
-      await new Promise((resolve) => setTimeout(resolve)); // the numbers show at once, and the controls stay usable
-      if (this.#waiting > 1) return; // a newer change will draw them all
+      await new Promise((resolve) => setTimeout(resolve)); // yield, so the numbers paint and the form stays usable
+      if (this.#waiting > 1) return; // a newer change will redraw every chart
       await this.#cards.get(chart.name).show(chart, {}, NO_ZOOM);
     }
   }

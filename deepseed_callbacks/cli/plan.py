@@ -1,4 +1,4 @@
-"""`deepseed plan`."""
+"""The `deepseed plan` command."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from . import CommandError
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    Output = tuple[Any, RenderableType]  # as JSON, and for reading
+    Output = tuple[Any, RenderableType]  # the data for --json, and the text for the terminal
 
-# Flag → the field that it sets, its placeholder (None for a switch), and its help.
+# Flag → the config field that it sets, its metavar (None for a switch), and its help text.
 _SETTING_FLAGS: dict[str, tuple[str, str | None, str]] = {
     "--device": ("hardware.device", "NAME", "a device such as T4, or a node such as kaggle-2xT4"),
     "--devices": ("hardware.num_devices", "N", "how many devices in all"),
@@ -33,7 +33,7 @@ _SETTING_FLAGS: dict[str, tuple[str, str | None, str]] = {
     "--cp": ("parallelism.cp", "N", "context parallelism"),
     "--ep": ("parallelism.ep", "N", "expert parallelism"),
 }
-_SEARCH_FLAGS = {
+_SEARCH_FLAGS = {  # flag → the keyword of `search_plans` that it sets, its metavar, and its help text
     "--top": ("top_k", "K", "how many layouts to list (10)"),
     "--max-tp": ("max_tp", "N", "the largest tp to try (8)"),
     "--max-pp": ("max_pp", "N", "the largest pp to try (16)"),
@@ -112,6 +112,7 @@ def _compute_output(arguments: argparse.Namespace) -> Output:
 
 
 def _changes(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The config fields that the command line sets, by dotted name."""
     from ..planner.files import parse_yaml
     from ..planner.models import model_section
 
@@ -120,7 +121,7 @@ def _changes(arguments: argparse.Namespace) -> dict[str, Any]:
         field: value for field, _, _ in _SETTING_FLAGS.values() if (value := getattr(arguments, field)) is not None
     }
     if changes.keys() & {"hardware.num_devices", "parallelism.tp", "parallelism.pp", "parallelism.cp"}:
-        changes["parallelism.dp"] = None  # a file's would no longer add up
+        changes["parallelism.dp"] = None  # derive dp again, because the file's value would not match
     for setting in arguments.set:
         field, equals, value = setting.partition("=")
         if not equals:

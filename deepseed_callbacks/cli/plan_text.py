@@ -1,4 +1,4 @@
-"""Plans as a terminal shows them."""
+"""Renders the output of `deepseed plan` for the terminal."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ..planner.speed import speed_unavailable_reason
 from ..planner.weights import parameter_counts
 from ..views.labels import format_bytes
 
-_MEMORY_WARNING_FRACTION = 0.85
+_MEMORY_WARNING_FRACTION = 0.85  # above this fraction of a device's memory, a plan is reported as a narrow fit
 _MEMORY_CATEGORIES = ("parameters", "gradients", "optimizer", "activations")
 _TIME_LABELS = {
     "tp_comm": "tensor-parallel traffic",
@@ -121,11 +121,13 @@ def _remedies(remedies: Sequence[Remedy]) -> list[RenderableType]:
 
 
 def render_plan(plan: Plan, remedies: Sequence[Remedy], measured: Mapping[str, float] | None) -> RenderableType:
+    """Render a plan, with a run's measurements if given, and with ``remedies`` if it does not fit."""
     advice = [] if plan.fits else _remedies(remedies)
     return Group(_job_summary(plan), _memory(plan, measured), "", *_speed(plan, measured), _verdict(plan), *advice)
 
 
 def render_trace(sizes: Mapping[str, int], plan: Plan | None) -> RenderableType:
+    """Render traced memory sizes, beside the planned sizes if there is a plan."""
     rows = [[key.removesuffix("_bytes"), format_bytes(nbytes)] for key, nbytes in sizes.items()]
     note = "A trace is of one device's tensors. It leaves out buckets and the allocator's slack."
     if plan is None:

@@ -1,4 +1,4 @@
-"""Makes gates part of a PEFT adapter, since a PEFT model saves nothing but its adapter."""
+"""Adds gates to a PEFT adapter, because a PEFT model saves only its adapter."""
 
 import warnings
 from collections.abc import Iterable
@@ -9,7 +9,10 @@ from .gate import GATE_NAME
 
 
 def join_active_adapter(model: nn.Module, blocks: Iterable[nn.Module]) -> None:
-    """Do for the new gates of ``blocks`` what ``modules_to_save`` would have done, had they been there first."""
+    """Make the new gates of ``blocks`` train and save with the active PEFT adapter, if the model has one.
+
+    The result is the same as if the gates had been listed in ``modules_to_save`` when the adapter was created.
+    """
     configs = next((module.peft_config for module in model.modules() if hasattr(module, "peft_config")), None)
     if not isinstance(configs, dict):
         return

@@ -1,4 +1,4 @@
-"""Gated self-attention for people who write their own model."""
+"""A gated self-attention module for use in custom models."""
 
 import torch
 from torch import Tensor, nn
@@ -57,7 +57,7 @@ class GatedSelfAttention(nn.Module):
         visible = attention_mask.bool()[:, None, None, :]
         if self.causal:
             visible = visible.expand(-1, -1, query.shape[2], -1).tril()
-        # A softmax over no keys is NaN in some kernels. Such a query sees every key, and its result is dropped.
+        # Some kernels return NaN for a fully masked query, so let such a query attend to every key and zero its output.
         fully_masked = ~visible.any(dim=-1, keepdim=True)
         return attend(query, key, value, attn_mask=visible | fully_masked, dropout_p=dropout).masked_fill(
             fully_masked, 0.0
@@ -73,7 +73,7 @@ class GatedSelfAttention(nn.Module):
                 f"attention_mask must have shape (batch, sequence) = {tuple(x.shape[:2])}, "
                 f"not {tuple(attention_mask.shape)}."
             )
-        # An additive mask would be read inside out. Looking costs a host read, so only float masks pay for it.
+        # An additive mask would be read inverted. This check needs a host-device sync, so it runs only for float masks.
         if attention_mask.is_floating_point() and not torch.compiler.is_compiling() and (attention_mask < 0).any():
             raise ValueError(
                 "attention_mask must hold 1 at tokens and 0 at padding. For an additive mask, pass `mask == 0`."

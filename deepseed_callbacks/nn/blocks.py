@@ -1,9 +1,11 @@
-"""Runs a stock block's own forward with a gate at the end of its attention sub-layer.
+"""Inserts a gate at the end of the attention sub-layer of a ``transformers`` block, reusing the block's own forward.
 
-The gate needs the block's input and the sub-layer's output, and no one child module sees both. Hooks would have to
-pass a tensor through shared state, which threads race on and ``torch.compile`` rejects inside a checkpoint. A patched
-``forward`` attribute would tie DataParallel replicas to the original. So the block gets a subclass, which calls the
-stock forward on a stand-in for ``self`` that lasts one call. No forward is rewritten, and nothing is stored.
+The gate needs the block's input and the sub-layer's output, and no single child module sees both. Hooks would have to
+pass a tensor through shared state, which is not thread-safe and which ``torch.compile`` rejects inside activation
+checkpointing. Patching the ``forward`` attribute would bind DataParallel replicas to the original block.
+
+So the block's class is replaced with a subclass, which calls the original forward with a proxy as ``self``. The proxy
+lasts for one call. No forward is reimplemented, and no state is kept between calls.
 """
 
 from functools import cache
@@ -16,7 +18,7 @@ from .layouts import Layout, layout_of
 
 
 class _GatedChild:
-    """Calls the last child of the attention sub-layer, and gates what it returns."""
+    """Wraps the last child module of the attention sub-layer, and gates that module's output."""
 
     def __init__(self, block: nn.Module, layout: Layout, x: Tensor) -> None:
         self.child = getattr(block, layout.last_child)
@@ -38,9 +40,13 @@ class _GatedChild:
 
 
 class _BlockProxy:
-    """A block as its stock forward sees it during one call: the same, but for one gated child."""
+    """Replaces ``self`` in a block's original forward for one call.
 
-    # The gated subclass has checkpointed this call already. transformers reads both names to decide on doing so.
+    One child module is replaced with a `_GatedChild`. All other attributes come from the real block.
+    """
+
+    # The real block has already applied activation checkpointing to this call. transformers reads these two attributes
+    # to decide whether to checkpoint, so they are overridden to prevent it from doing so twice.
     forward = None
     gradient_checkpointing = False
 
@@ -54,6 +60,7 @@ class _BlockProxy:
 
 @cache
 def _gated_class(base_class: type[nn.Module]) -> type[nn.Module]:
+    """Create the gated subclass of a supported block class."""
     layout = layout_of(base_class)
 
     def forward(self: nn.Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -63,14 +70,17 @@ def _gated_class(base_class: type[nn.Module]) -> type[nn.Module]:
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _empty_gated_block, (base_class,), self.__getstate__()
 
-    # FSDP wrapping policies and device maps find blocks by class name, so the name stays.
+    # FSDP wrapping policies and device maps find blocks by class name, so the subclass has the same name.
     return type(
         base_class.__name__, (base_class,), {"forward": forward, "__reduce_ex__": reduce, "__module__": __name__}
     )
 
 
 def _empty_gated_block(base_class: type) -> nn.Module:
-    """Pickled models refer to this function by name, since a class made at run time cannot be imported."""
+    """Create an uninitialised gated block during unpickling.
+
+    A class created at run time cannot be imported, so pickles refer to this function instead. Do not rename or move it.
+    """
     return object.__new__(_gated_class(base_class))
 
 
@@ -81,11 +91,12 @@ def has_patched_forward(block: nn.Module) -> bool:
 
 
 def install_gate(block: nn.Module, gate: Gate) -> None:
-    """Register ``gate`` on a supported block and put it into the block's forward."""
+    """Register ``gate`` on a supported block, and switch the block to its gated subclass."""
     block.add_module(GATE_NAME, gate.train(block.training))
     base_class: type = type(block)
     block.__class__ = _gated_class(base_class)
-    # Accelerate's device hooks keep the stock forward as a bound method, and leave it behind when they are removed.
+    # Accelerate's device hooks store the original forward as a bound method in `_old_forward`, and assign it to
+    # `forward` when they are removed. Either attribute would bypass the gate.
     if "_old_forward" in vars(block):
         vars(block)["_old_forward"] = type(block).forward.__get__(block)
     else:

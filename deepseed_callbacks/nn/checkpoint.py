@@ -1,8 +1,8 @@
-"""Reads gates back from the checkpoint that a model was loaded from.
+"""Reads saved gates from the checkpoint that a model was loaded from.
 
-``from_pretrained`` builds a stock model and drops the gates as unexpected keys. All that it remembers of the checkpoint
-is ``name_or_path``, without any ``subfolder``, ``variant`` or ``revision``. So the weights found there are compared
-with the model's before their gates are believed.
+``from_pretrained`` builds an ungated model and drops the gates as unexpected keys. It records only ``name_or_path``,
+without ``subfolder``, ``variant`` or ``revision``, so that path may hold a different checkpoint. Gates are therefore
+used only if the weights saved with them match the model's.
 """
 
 import json
@@ -38,12 +38,12 @@ class Checkpoint:
         return bool(self._gated_blocks)
 
     def gate_for(self, name: str, block: nn.Module) -> Tensor | None:
-        """The gate that was saved with the block called ``name``, if the block holds the weights saved beside it."""
+        """Return the saved gate of the block called ``name``, or None if it has none or its other weights differ."""
         saved_name = _matching_block_name(name, self._gated_blocks)
         if saved_name is None:
             return None
         for key, parameter in block.named_parameters():
-            # Norms and biases are small, and quantizers and merged adapters leave them alone.
+            # Compare only norms and biases: they are small, and quantization and adapter merging do not change them.
             comparable = parameter.dim() == 1 and parameter.numel() > 0 and not parameter.is_meta
             saved_key = f"{saved_name}.{key}"
             if comparable and saved_key in self._files and not _was_loaded_from(parameter, self._read(saved_key)):
@@ -58,7 +58,7 @@ class Checkpoint:
 
 
 def gated_checkpoints(name_or_path: str) -> list[Checkpoint]:
-    """The gated checkpoints that the name may stand for: a folder, or a Hub model's revisions in the local cache."""
+    """The checkpoints with gates that ``name_or_path`` may refer to: a folder, or a Hub model's cached revisions."""
     if not name_or_path:
         return []
     folders = [Path(name_or_path)]
@@ -73,13 +73,16 @@ def gated_checkpoints(name_or_path: str) -> list[Checkpoint]:
 
 
 def saved_gate(checkpoints: Iterable[Checkpoint], name: str, block: nn.Module) -> Tensor | None:
-    """The gate that was saved with a block. None if there is none, or if checkpoints that fit the block disagree."""
+    """Return a block's saved gate. None if there is none, or if several matching checkpoints have different gates."""
     found = [gate for checkpoint in checkpoints if (gate := checkpoint.gate_for(name, block)) is not None]
     return found[0] if found and all(torch.equal(gate, found[0]) for gate in found) else None
 
 
 def _matching_block_name(name: str, saved_names: list[str]) -> str | None:
-    """The one saved name that ends most like ``name``: heads and wrappers change only the start of a block's name."""
+    """Return the only saved name that shares the longest possible suffix with ``name``, or None.
+
+    Task heads and wrappers change only the prefix of a block's name.
+    """
     parts = ["", *name.split(".")]
     for start in range(len(parts) - 1):
         suffix = parts[start:]
@@ -91,5 +94,6 @@ def _matching_block_name(name: str, saved_names: list[str]) -> str | None:
 
 def _was_loaded_from(parameter: Tensor, saved: Tensor) -> bool:
     values = parameter.detach().cpu()
-    precisions = (values.dtype, torch.bfloat16, torch.float16)  # it may have been loaded in one and cast to another
+    # The model may have been loaded in one dtype and then cast to another.
+    precisions = (values.dtype, torch.bfloat16, torch.float16)
     return any(torch.equal(values, saved.to(precision).to(values.dtype)) for precision in precisions)

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor, nn
 
-GATE_NAME = "deepseed_gate"  # the attribute that holds a gate, and so part of every saved checkpoint
+GATE_NAME = "deepseed_gate"  # the attribute that holds a gate; part of the state-dict keys of saved checkpoints
 
 
 class Gate(nn.Module):
     """``g = sigmoid(W_g · a)``: one value per position, from one bias-free vector that starts at zero.
 
     The forward returns ``g``, of shape (batch, sequence, 1), and leaves the blend to the caller, so a forward hook
-    sees the gate values. It is not an ``nn.Linear``, which quantizers, LoRA and weight initialisers would pick up.
+    sees the gate values. It is not an ``nn.Linear``, so quantizers, LoRA and weight initialisers skip it.
     """
 
     def __init__(self, hidden_size: int, device: torch.device | None = None, dtype: torch.dtype | None = None) -> None:

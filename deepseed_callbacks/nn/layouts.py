@@ -1,8 +1,8 @@
-"""Which ``transformers`` blocks can take a gate, and where in each it goes.
+"""Lists the ``transformers`` blocks that can be gated, and where the gate goes in each.
 
-Blocks are listed by class, not recognised by their attributes: Llama, Gemma 2 and OLMo 2 all have a
-``post_attention_layernorm``, and it does a different job in each. To add a family, read its forward, add its block
-here and add its model type to the tests.
+Blocks are listed by class, because attribute names are ambiguous: Llama, Gemma 2 and OLMo 2 all have a
+``post_attention_layernorm``, and it does a different job in each. To add a model family, read its forward, add its
+block here and add its model type to the tests.
 """
 
 from dataclasses import dataclass
@@ -57,7 +57,7 @@ SUPPORTED = tuple(family for families in _FAMILIES.values() for family in famili
 
 
 def layout_of(block_class: type[nn.Module]) -> Layout | None:
-    """The layout of a stock block class. None for any other, subclasses included: their forward may differ."""
+    """Return the layout of a supported block class, or None. Subclasses get None, since their forward may differ."""
     if not block_class.__module__.startswith("transformers.models."):
         return None
     package = block_class.__module__.split(".")[2]

@@ -15,7 +15,7 @@ from .layouts import SUPPORTED, layout_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_CONFIG_FLAG = "deepseed_gates"  # saved in config.json, so a reload knows to expect gates even if it cannot find them
+_CONFIG_FLAG = "deepseed_gates"  # saved in config.json, so that a reload can warn if the gates are not found
 
 
 def add_attention_gates(model: Model) -> Model:
@@ -46,6 +46,7 @@ def add_attention_gates(model: Model) -> Model:
 
 
 def _ungated_blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """Return the blocks that still need a gate, by name. Raise if the model is not supported."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"add_attention_gates takes a torch.nn.Module, not {type(model).__name__}.")
     blocks = {name: module for name, module in model.named_modules() if layout_of(type(module))}
@@ -62,13 +63,13 @@ def _ungated_blocks(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def _ancestors(model: nn.Module, block_name: str) -> list[nn.Module]:
-    """The modules around a block, outermost first."""
+    """The modules that contain a block, outermost first."""
     parts = block_name.split(".")
     return [model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts))]
 
 
 def _nearest_config(model: nn.Module, block_name: str) -> Any:
-    """The config nearest to a block. In transformers 4, nothing inside BERT's blocks has one."""
+    """The config in a block or else in its nearest ancestor. In transformers 4, BERT's blocks contain none."""
     for module in (*model.get_submodule(block_name).modules(), *reversed(_ancestors(model, block_name))):
         if hasattr(module, "config"):
             return module.config
@@ -76,13 +77,15 @@ def _nearest_config(model: nn.Module, block_name: str) -> Any:
 
 
 def _new_gate(block: nn.Module, hidden_size: int) -> Gate:
+    """Create a gate with the dtype and device that the block computes in."""
     parameters = list(block.parameters())
-    # Quantized weights are integers or 8-bit floats, and their scales and adapters may be wider than the layer.
+    # Prefer a norm's dtype. Quantized weights are integers or 8-bit floats, and their scales and adapters may have a
+    # higher precision than the layer.
     floats = [weight for weight in parameters if weight.is_floating_point() and weight.element_size() > 1]
     norms = [weight for name, weight in block.named_parameters() if "norm" in name.lower() or "ln_" in name]
     dtype = next((weight.dtype for weight in norms + floats), None)
     device = parameters[0].device
-    if device.type == "meta":  # Accelerate keeps offloaded weights there, and knows where the layer runs
+    if device.type == "meta":  # Accelerate keeps offloaded weights on meta; its hook has the execution device
         hooks = (getattr(module, "_hf_hook", None) for module in block.modules())
         devices = (getattr(hook, "execution_device", None) for hook in hooks)
         device = next((torch.device(found) for found in devices if found is not None), device)
@@ -90,14 +93,17 @@ def _new_gate(block: nn.Module, hidden_size: int) -> Gate:
 
 
 def _name_or_path(model: nn.Module, block_name: str) -> str:
-    """What ``from_pretrained`` was given. The outermost answer counts: a composite's parts keep older ones."""
+    """The name or path that was passed to ``from_pretrained``, or "".
+
+    The outermost module's value is used, because the parts of a composite model keep their older values.
+    """
     return str(
         next(filter(None, (vars(ancestor).get("name_or_path") for ancestor in _ancestors(model, block_name))), "")
     )
 
 
 def _load_saved_gates(model: nn.Module, gates: dict[str, Gate]) -> None:
-    """Fill in the gates that were saved with the model, and warn of those that should have been there."""
+    """Load the gates that were saved with the model, and warn about any that are expected but not found."""
     checkpoints = cache(gated_checkpoints)
     missing = []
     for name, gate in gates.items():

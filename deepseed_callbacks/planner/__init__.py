@@ -1,4 +1,11 @@
-"""Will it fit, how fast will it run, and which layout is best? Only `trace` imports torch."""
+"""Predicts the peak memory and step time of a training job, and searches for its fastest parallel layout.
+
+`config` parses a user's configuration into a `Spec`, and `layouts` validates its parallelism. `memory` and `speed`
+apply the formulas, and `result` combines their outputs into a `Plan`. `search` and `remedies` evaluate many plans.
+
+Throughout the package, a "layout" is the choice of parallel degrees (tp, pp, cp, dp and so on), and a bare `width` is
+the size of one tensor element in bytes. Only `trace` and its helper `fakes` import torch.
+"""
 
 from __future__ import annotations
 

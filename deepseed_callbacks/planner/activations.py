@@ -1,4 +1,4 @@
-"""The bytes that autograd keeps for each token, tensor by tensor."""
+"""Estimates activation memory per token by adding up the tensors that autograd saves for backward."""
 
 from __future__ import annotations
 
@@ -10,22 +10,22 @@ from .hardware import CPU
 from .spec import DTYPE_BYTES, Model, Performance, Precision, Spec
 from .weights import Matrix, layer_matrices, tp_shard_count
 
-_LOSS_CHUNKS = 8  # of a chunked loss
+_LOSS_CHUNKS = 8  # number of chunks that a chunked loss splits the logits into
 
 
 @dataclass(frozen=True, slots=True)
 class Activations:
-    """For each token on one device."""
+    """Activation memory on one device, in bytes per token."""
 
-    layer: float  # what a layer keeps when nothing is recomputed
-    saved: float  # what it keeps under the chosen checkpointing
-    scores: float  # the part of `layer` that is attention's score matrix
-    layer_input: float  # its input
-    backward_temporaries: float  # the gradients and gathered inputs that are alive at once in its backward
-    embedding: float
-    head: float  # with the loss
-    logits: float  # beyond `head`, until the forward returns
-    loss_temporaries: float  # beyond `head`, as the loss's gradient is formed
+    layer: float  # saved by one layer without activation checkpointing
+    saved: float  # saved by one layer with the configured checkpointing
+    scores: float  # the part of `layer` that is the attention score matrix
+    layer_input: float  # the hidden state that enters a layer
+    backward_temporaries: float  # gradients and all-gathered inputs alive at once in a layer's backward
+    embedding: float  # saved by the embedding's dropout
+    head: float  # saved by the output head and the loss
+    logits: float  # needed in addition to `head` until the forward returns
+    loss_temporaries: float  # needed in addition to `head` while the loss gradient is computed
 
 
 def activations_per_token(spec: Spec) -> Activations:
@@ -44,12 +44,17 @@ def _cached_activations(
 
 
 class _ActivationCounter:
+    """Adds up the bytes per token that each part of the model saves for backward.
+
+    A `size` is a number of elements per token, and a `width` is the number of bytes per element.
+    """
+
     def __init__(
         self, model: Model, precision: Precision, performance: Performance, seqlen: int, tp: int, sp: bool, on_cpu: bool
     ) -> None:
         self.model, self.performance, self.seqlen, self.tp, self.on_cpu = model, performance, seqlen, tp, on_cpu
         self.framework = FRAMEWORKS[performance.framework]
-        self.base_trains = model.lora is None  # a frozen matmul or scale keeps no input
+        self.base_trains = model.lora is None  # a matmul or norm with frozen weights does not save its input
         self.autocast = precision.autocast
         self.width = precision.width
         self.residual_width = max(DTYPE_BYTES[precision.params], self.width) if self.autocast else self.width
@@ -57,23 +62,30 @@ class _ActivationCounter:
         self.normed_width = (
             max(self.residual_width, self.upcast_width) if model.norm == "layer" else self.residual_width
         )
-        if not model.causal:  # an encoder's norms are on the residual stream itself
+        if not model.causal:  # encoders are post-norm, so the norm's output is the residual stream
             self.residual_width = self.normed_width
-        self.mask_width = self.width if on_cpu else 1  # of a dropout
-        self.local_hidden = model.hidden_sz / (tp if sp else 1)  # the residual stream between the parallel matmuls
+        self.mask_width = self.width if on_cpu else 1  # bytes per element of a dropout mask
+        # This rank's share of the residual stream, outside the tensor-parallel matmuls.
+        self.local_hidden = model.hidden_sz / (tp if sp else 1)
         self.matmul_input_size = model.hidden_sz if self.framework.saves_gathered_input else self.local_hidden
         self.q_size = model.q_width / tp
         self.kv_size = model.kv_width / min(tp, model.n_kv_heads)
 
     def norm(self, size: float, width: int) -> float:
+        """Bytes saved by a normalisation layer whose input has ``size`` elements of ``width`` bytes."""
         if self.framework.fused_norms or self.performance.compile:
             return size * width
         if self.model.norm == "layer":
             return size * max(width, self.upcast_width)
-        return size * (4 + width * self.base_trains)  # an fp32 copy, and the normalised value for the scale's gradient
+        # Unfused RMSNorm saves an fp32 copy of its input, and the normalised value for its weight's gradient.
+        return size * (4 + width * self.base_trains)
 
     def saved_inputs(self, consumers: list[Matrix], size: float, width: int, already_saved: bool = False) -> float:
-        """What the matmuls that read one tensor keep of it. Each cast or dropout makes a copy of its own."""
+        """Bytes that the matmuls in ``consumers``, and their LoRA adapters, save of their common input.
+
+        The matmuls share one saved tensor, but each dtype cast or dropout makes a separate copy. ``already_saved``
+        means that another operation saves the shared tensor, so it is not counted again here.
+        """
         lora, total, shared = self.model.lora, 0.0, False
         recast = self.autocast and width != self.width and not self.performance.compile
         if self.base_trains:
@@ -92,14 +104,18 @@ class _ActivationCounter:
         return total + size * self.width * (shared and not already_saved)
 
     def attention_is_fused(self) -> bool:
-        """Whether attention keeps no score matrix. The CPU's fused kernel has no dropout."""
+        """Whether attention runs in a fused kernel, which saves no score matrix.
+
+        The fused CPU kernel does not support dropout.
+        """
         return self.performance.attention == "flash" and not (self.on_cpu and self.model.attention_dropout)
 
     def scores(self) -> float:
+        """Bytes saved for the attention score matrix: the softmax output, and its cast or dropout."""
         if self.attention_is_fused():
             return 0.0
         model, width = self.model, self.width
-        if self.performance.attention == "flash":  # the CPU's fallback works in fp32
+        if self.performance.attention == "flash":  # SDPA's unfused CPU fallback computes in fp32
             return 12 * model.n_q_heads / self.tp * self.seqlen
         upcasts = model.rotary_embeds and not self.framework.fused_norms
         softmax_width = 4 if upcasts else max(width, self.upcast_width)
@@ -107,11 +123,12 @@ class _ActivationCounter:
         return (softmax_width + after_softmax_width) * model.n_q_heads / self.tp * self.seqlen
 
     def attention(self, output: list[Matrix]) -> float:
+        """Bytes saved by attention and its ``output`` projection, excluding the score matrix."""
         model, width, fused = self.model, self.width, self.attention_is_fused()
         if fused:
             total = width * (2 * self.q_size + 2 * self.kv_size) + 4 * model.n_q_heads / self.tp
             if model.fused_qkv and model.rotary_embeds and not self.framework.fused_norms:
-                # the values are a view that keeps the unrotated pair alive
+                # V is a view of the fused QKV output, so it keeps the unrotated Q and K alive.
                 total += width * (self.q_size + self.kv_size)
         else:
             total = 3 * self.q_size * (4 if self.performance.attention == "flash" else width)
@@ -120,7 +137,7 @@ class _ActivationCounter:
         return total + self.saved_inputs(output, self.q_size, width, already_saved=fused)
 
     def mlp(self, down: Matrix, size: float) -> float:
-        """From the first matmul's output to the last one's input."""
+        """Bytes saved in an MLP, from the output of its first matmul to the input of its ``down`` projection."""
         model, width = self.model, self.width
         if self.framework.fused_mlp or self.performance.compile:
             return size * width * (1 + model.glu) + self.saved_inputs([down], size, width)
@@ -130,10 +147,11 @@ class _ActivationCounter:
             saved_width = 3 * output_width + width  # x for the cube, the tanh, 1 + tanh, and x / 2
         if model.glu:
             return size * (saved_width + output_width + width) + self.saved_inputs([down], size, output_width)
-        relu = model.activation == "relu"  # keeps its output, which is the matmul's input
+        relu = model.activation == "relu"  # ReLU saves its output, which is also the down projection's input
         return size * (saved_width + width * relu) + self.saved_inputs([down], size, output_width, already_saved=relu)
 
     def layer(self) -> float:
+        """Bytes saved by an average transformer layer without activation checkpointing."""
         model, width, all_matrices = self.model, self.width, layer_matrices(self.model)
         dense = [matrix for matrix in all_matrices if not matrix.is_expert]
         into_attention = [matrix for matrix in dense if matrix.name in ("q", "k", "v", "qkv")]
@@ -146,21 +164,24 @@ class _ActivationCounter:
         for down in (matrix for matrix in all_matrices if matrix.name == "down"):
             total += down.layer_fraction * self.rows_per_token(down) * self.mlp(down, down.in_features / self.tp)
         if model.moe:
-            # Each token is copied for its experts, and their outputs are kept for the routing weights' gradient.
-            outputs = 1 if self.framework.fused_mlp else 2  # sorted by expert, and by token again
+            # Each token is copied once per expert that it is routed to. The expert outputs are saved for the gradient
+            # of the routing weights.
+            outputs = 1 if self.framework.fused_mlp else 2  # unfused: one copy in expert order and one in token order
             copies = model.moe.experts_per_token * model.moe.capacity_factor * (outputs + self.base_trains)
             total += model.moe_share * (copies * width * self.local_hidden + 4 * model.moe.n_experts / self.tp)
         return total
 
     def rows_per_token(self, matrix: Matrix) -> float:
-        """The rows that a matrix is given for each token."""
+        """Input rows that a matrix processes per token: top-k × capacity factor for experts, otherwise 1."""
         return matrix.uses_per_token * self.model.moe.capacity_factor if matrix.is_expert and self.model.moe else 1.0
 
     def saved_with_checkpointing(self, layer: float) -> float:
+        """Bytes that a layer saves with the configured checkpointing. ``layer`` is the bytes without it."""
         kind, width = self.performance.activation_checkpointing_type, self.width
         if kind == "full":
             return self.local_hidden * self.residual_width
-        if kind == "selective_op":  # the input, attention's output, the reduced output, and every other matmul's
+        # Saves the layer input and the outputs of attention, the tensor-parallel reductions and every second matmul.
+        if kind == "selective_op":
             outputs = sum(
                 matrix.layer_fraction * self.rows_per_token(matrix) * self.output_size(matrix)
                 for matrix in selective_op_saved_matrices(self.model)
@@ -177,20 +198,20 @@ class _ActivationCounter:
         )
 
     def head(self) -> tuple[float, float]:
-        """What the head and the loss keep, and what more they need at their peak."""
+        """Return the bytes saved by the output head and the loss, and the extra bytes at the loss's peak."""
         model, width = self.model, self.width
         total = self.norm(self.local_hidden, self.residual_width)
         if model.head == "classifier":
             return total, 0.0
         total += self.base_trains * width * self.matmul_input_size
-        if model.head == "masked_lm":  # a transform with its activation, and the embeddings' norm
+        if model.head == "masked_lm":  # the dense transform with its activation, and the norm after the embeddings
             total += self.local_hidden * width * (1 + self.base_trains) + self.base_trains * self.norm(
                 self.local_hidden, self.residual_width
             )
         logits = model.vocab_sz / self.tp
         loss_width = 4 if model.causal or self.autocast else width  # BERT's loss does not cast to fp32 itself
         peak_width = self.framework.loss_peak_bytes * loss_width / 4
-        if self.performance.chunked_loss:  # the logits are formed one chunk at a time, and never kept
+        if self.performance.chunked_loss:  # the logits are computed one chunk at a time and never saved
             return total, peak_width * logits / _LOSS_CHUNKS
         return total + loss_width * logits, (peak_width - loss_width) * logits
 
@@ -220,6 +241,6 @@ class _ActivationCounter:
 
 
 def selective_op_saved_matrices(model: Model) -> list[Matrix]:
-    """The matmuls whose outputs per-operation checkpointing keeps: every other one, as in torchtitan."""
+    """The matrices whose outputs selective-op checkpointing saves: every second matmul, as in torchtitan."""
     names = ("q", "v", "qkv", "gate", "down") if model.glu else ("q", "v", "qkv", "up")
     return [matrix for matrix in layer_matrices(model) if matrix.name in names]

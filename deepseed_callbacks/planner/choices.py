@@ -1,4 +1,4 @@
-"""What there is to choose from, for a form or a listing."""
+"""Lists the presets, hardware and valid field values, for the studio's form and ``deepseed plan --list``."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from .weights import parameter_counts
 
 
 def normalise(config: Any) -> dict[str, Any]:
-    """The configuration with every field filled in. A layout that does not divide the job is left as it is."""
+    """Return the configuration with every default filled in. The layout is not validated."""
     filled: dict[str, Any] = to_config(read_spec(config))
     return filled
 
 
 def valid_choices(config: Any) -> dict[str, list[int]]:
-    """The values that each of tp, pp, cp, ep, etp, vpp and microbatch_sz may take while the others stay."""
+    """The values that each of tp, pp, cp, ep, etp, vpp and microbatch_sz may take if the others are unchanged."""
     return layout_choices(read_spec(config))
 
 
@@ -39,7 +39,7 @@ def _describe_hardware(name: str) -> dict[str, Any]:
 
 
 def catalogue() -> dict[str, Any]:
-    """Presets, devices and nodes by name, and the options of each field that takes a word."""
+    """The presets, devices and nodes by name, and the allowed values of each multiple-choice field."""
     return {
         "presets": {name: _describe_preset(name) for name in PRESETS},
         "devices": {name: _describe_hardware(name) for name in hardware_names("device")},

@@ -1,7 +1,8 @@
-"""The time that one device computes for, in one layer and in the head, for one micro-batch.
+"""Estimates one device's compute time per micro-batch, for one layer and for the output head.
 
-A matmul takes its FLOPs at the device's sustained rate, plus the time to move its operands, which is what makes small
-and thin ones slow. Everything else is memory traffic, in proportion to the bytes that the layer keeps.
+A matmul's time is its FLOPs at the device's sustained throughput plus the time to read and write its operands. The
+second term is what makes small and skinny matmuls slow. All other ops count as memory traffic, proportional to the
+layer's saved activations.
 """
 
 from __future__ import annotations
@@ -17,31 +18,34 @@ from .hardware import DeviceSpecs
 from .spec import DTYPE_BYTES, Model, Spec
 from .weights import head_size, layer_matrices, tp_shard_count
 
-_FP32_SUSTAINED_FRACTION = 0.8  # without tensor cores, a card holds its clock
-_LAUNCH_S = 12e-6  # the host's time for one PyTorch operation
-_OPS_PER_LAYER = {False: 40, True: 15}  # in a layer's forward, by whether they are fused
+_FP32_SUSTAINED_FRACTION = 0.8  # of the fp32 peak; without tensor cores, a GPU holds its clock speed
+_LAUNCH_S = 12e-6  # CPU time to launch one PyTorch op
+_OPS_PER_LAYER = {False: 40, True: 15}  # ops in one layer's forward, keyed by whether kernels are fused
 _OPS_PER_ADAPTER = 6
-_FP8_BYTES_MOVED = 3  # bytes: an input is read in 16 bits, written in 8 and read again, and an output is written in 16
-_LOSS_PASSES = 3  # each of the loss's tensors is written, and read about twice
-_FUSED_ATTENTION_BACKWARD_RATIO = 2.5  # forwards: the fused kernel forms the scores again
+# Per element: an input is read in 16 bits, written in 8 and read again; an output is written in 16 bits.
+_FP8_BYTES_MOVED = 3
+_LOSS_PASSES = 3  # each loss tensor is written once and read about twice
+_FUSED_ATTENTION_BACKWARD_RATIO = 2.5  # backward time over forward time; the kernel recomputes the scores
 
 
 @dataclass(frozen=True, slots=True)
 class MatmulWork:
-    """Of the matmuls in one forward of an average layer."""
+    """The FLOPs and memory traffic of a set of matmuls, in one forward pass of an average layer."""
 
-    flops: float = 0.0  # for each token
-    expert_flops: float = 0.0
-    activation_elements: float = 0.0  # elements of their inputs and outputs, for each token
+    flops: float = 0.0  # per token, excluding experts
+    expert_flops: float = 0.0  # per token
+    activation_elements: float = 0.0  # input and output elements per token
     weight_elements: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
 class ComputeTimes:
-    layer_s: float  # forward and backward
-    recompute_s: float
-    attention_s: float  # the part of both that context parallelism can hide its traffic behind
-    head_s: float
+    """Compute time for one micro-batch on one device, in seconds."""
+
+    layer_s: float  # one layer's forward and backward
+    recompute_s: float  # one layer's recomputation under activation checkpointing
+    attention_s: float  # attention's part of the two above; context-parallel communication can overlap with it
+    head_s: float  # forward and backward of the output head and the loss
 
 
 def _total(parts: Iterable[MatmulWork]) -> MatmulWork:
@@ -50,7 +54,10 @@ def _total(parts: Iterable[MatmulWork]) -> MatmulWork:
 
 @lru_cache(maxsize=1024)
 def _matmul_work(model: Model, tp: int, ep: int, etp: int) -> tuple[MatmulWork, MatmulWork, MatmulWork, int]:
-    """That of every matrix, of those that per-operation checkpointing replays, and of the adapters; and their count."""
+    """Return the work of three sets of matmuls in a layer, and the layer's number of LoRA adapters.
+
+    The sets are all base matmuls, those that selective-op checkpointing recomputes, and the adapters' matmuls.
+    """
     all_matmuls, recomputed, adapters, saved = [], [], [], selective_op_saved_matrices(model)
     for matrix in layer_matrices(model):
         parts = tp_shard_count(model, matrix, tp, etp)
@@ -65,7 +72,7 @@ def _matmul_work(model: Model, tp: int, ep: int, etp: int) -> tuple[MatmulWork, 
         all_matmuls.append(MatmulWork(dense, expert, rows * (inputs + outputs), copies * inputs * outputs))
         if matrix not in saved:
             recomputed.append(all_matmuls[-1])
-        if matrix.lora_rank:  # its output is then scaled and added, which is five more passes over it
+        if matrix.lora_rank:  # scaling and adding the adapter's output takes five more passes over it
             adapters.append(
                 MatmulWork(2 * rows * matrix.lora_rank * (inputs + outputs), 0.0, rows * (inputs + 6 * outputs))
             )
@@ -77,7 +84,7 @@ def sustained_flop_s(device: DeviceSpecs, precision: str) -> float:
 
 
 def _keys_per_query(model: Model, seqlen: int, fused: bool) -> float:
-    """Fused attention skips what a causal mask or a window hides."""
+    """The mean number of keys scored per query. Fused kernels skip those that a causal mask or window hides."""
     if not fused:
         return seqlen
     window = min(model.sliding_window, seqlen)
@@ -86,6 +93,7 @@ def _keys_per_query(model: Model, seqlen: int, fused: bool) -> float:
 
 
 def compute_times(spec: Spec, device: DeviceSpecs, bandwidth: float, constants: Constants) -> ComputeTimes:
+    """Estimate the compute times. ``bandwidth`` is the device's memory bandwidth in bytes per second."""
     model, layout, performance, tokens = spec.model, spec.parallelism, spec.performance, spec.tokens
     framework, compute, width = FRAMEWORKS[performance.framework], spec.precision.compute, spec.precision.width
     per_token = activations_per_token(spec)
@@ -111,10 +119,10 @@ def compute_times(spec: Spec, device: DeviceSpecs, bandwidth: float, constants: 
     attention_s /= attention_rate
     scores_s = passes * tokens * per_token.scores / bandwidth
     traffic_s = passes * tokens * (per_token.layer - per_token.scores) / bandwidth
-    # weights are cast, and gradients cast back
+    # Autocast casts the weights down, and their gradients back up.
     if spec.precision.autocast and DTYPE_BYTES[spec.precision.params] > width:
         traffic_s += 2 * (4 + width) * all_matmuls.weight_elements / bandwidth
-    if spec.micro_batches > 1 and not model.lora and spec.parallelism.zero_level < 2:  # gradients are added up
+    if spec.micro_batches > 1 and not model.lora and spec.parallelism.zero_level < 2:  # gradient accumulation
         traffic_s += (
             (2 * DTYPE_BYTES[spec.precision.grads] + width)
             * all_matmuls.weight_elements
@@ -137,7 +145,7 @@ def compute_times(spec: Spec, device: DeviceSpecs, bandwidth: float, constants: 
         "full": matmul_s(all_matmuls) + matmul_s(adapters) + attention_s + (traffic_s + scores_s) / 3,
     }[checkpointing]
 
-    # A device that finishes sooner than the host can launch its work waits for the host.
+    # Launch overhead sets a lower bound: the device cannot run ops faster than the CPU launches them.
     operations = _OPS_PER_LAYER[framework.fused_norms or performance.compile] + adapter_count * _OPS_PER_ADAPTER
     layer_s = max(layer_s, 3 * operations * _LAUNCH_S)
     if checkpointing in ("full", "selective_op"):

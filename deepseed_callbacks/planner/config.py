@@ -1,4 +1,4 @@
-"""From a configuration as a person wrote it to a `Spec`, and back to a dict."""
+"""Parses a user's configuration into a `Spec`, filling in defaults, and converts a `Spec` back to a dict."""
 
 from __future__ import annotations
 
@@ -26,7 +26,9 @@ SECTIONS = {"model": MODEL_KEYS} | {
     name: tuple(field.name for field in fields(kind)) for name, kind in _SECTION_TYPES.items()
 }
 _SECTION_OF_KEY = {normalised_name(key): name for name, keys in SECTIONS.items() for key in keys}
-_SHORTHAND = {"hardware": "device", "precision": "compute", "optimizer": "optimizer_type"}  # `precision: fp16`
+# The key that a bare string sets: `precision: fp16` means `precision: {compute: fp16}`.
+_SHORTHAND = {"hardware": "device", "precision": "compute", "optimizer": "optimizer_type"}
+# Setting one of these keys clears its section, except for the keys listed with it.
 _KEPT_WHEN_REPLACED = {"preset": ("lora",), "hf": ("lora",), "device": ("num_devices",), "node_type": ("num_devices",)}
 
 
@@ -42,16 +44,16 @@ def read_sections(config: Any) -> dict[str, Section]:
 
 
 def explicit_settings(config: Any) -> dict[str, dict[str, Any]]:
-    """A copy that holds only what was given, under the keys' proper names."""
+    """Return a copy of the configuration with canonical key names and no defaults filled in."""
     return {name: section.values for name, section in read_sections(config).items()}
 
 
 def with_changes(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """A copy with new values for fields such as "parallelism.tp" and "model.lora.rank". None removes one."""
+    """Return a copy with new values for dotted fields such as "parallelism.tp". A value of None removes the field."""
     copy = explicit_settings(config)
     for field, value in changes.items():
         name, key, *inner = _split_field(field)
-        # another model or device, which the old one's sizes do not suit
+        # The old model's or device's sizes do not apply to the new one.
         if value is not None and key in _KEPT_WHEN_REPLACED:
             copy[name] = {old: item for old, item in copy[name].items() if old in _KEPT_WHEN_REPLACED[key]}
         if inner:
@@ -66,7 +68,7 @@ def with_changes(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[
 
 @lru_cache(maxsize=256)
 def _split_field(field: str) -> tuple[str, ...]:
-    """The section and the key of a dotted name. The section may be left out."""
+    """Split a dotted field name into its canonical section and key, and any nested key. The section is optional."""
     parts = field.strip().split(".")
     if normalised_name(parts[0]) in _SECTION_OF_KEY:
         parts.insert(0, _SECTION_OF_KEY[normalised_name(parts[0])])
@@ -81,7 +83,7 @@ def _split_field(field: str) -> tuple[str, ...]:
 
 
 def read_spec(config: Any) -> Spec:
-    """Every field is valid by itself. Whether the layout divides the job is for `layouts.check`."""
+    """Parse a configuration and validate each field. `layouts.check_layout` validates the layout as a whole."""
     sections = read_sections(config)
     if not sections["model"].values:
         raise PlanError("model is missing. Give a preset such as {preset: llama3-8b}, {hf: ID_OR_PATH}, or the sizes.")
@@ -90,7 +92,7 @@ def read_spec(config: Any) -> Spec:
     performance = read_performance(sections["performance"])
     optimizer = read_optimizer(sections["optimizer"])
     parallelism = _read_parallelism(sections["parallelism"], hardware, optimizer, performance)
-    # Without ZeRO the Trainer leaves the weights as they were loaded, and PEFT makes its adapters fp32.
+    # Without ZeRO, the Trainer keeps the weights in the dtype that they were loaded in, and PEFT makes adapters fp32.
     plain_trainer = performance.framework == "transformers" and not parallelism.zero_level and not optimizer.offload
     plain_trainer = plain_trainer and not performance.deepspeed
     has_lora = sections["model"].values.get("lora", False) is not False
@@ -129,20 +131,24 @@ def read_optimizer(section: Section) -> Optimizer:
 def read_precision(
     section: Section, hardware: Hardware, framework: str, layout: Parallelism, plain_trainer: bool, has_lora: bool
 ) -> Precision:
+    """Parse the precision section, with defaults that match what the framework does.
+
+    ``plain_trainer`` means the Hugging Face Trainer without DeepSpeed, ZeRO or offload.
+    """
     device_specs = lookup_device(hardware.device)
     half = "bf16" if device_specs is None or "bf16" in device_specs.flop_s else "fp16"
     compute = section.choice("compute", half)
     if device_specs and compute not in device_specs.flop_s and compute != "fp32":
         raise PlanError(f"precision.compute is {compute}, which the {hardware.device} does not have. Use {half}.")
     params = half if compute == "fp8" else compute
-    # The Trainer's loss scaler refuses fp16 gradients, so the weights that train stay fp32.
+    # The Trainer's GradScaler rejects fp16 gradients, so trainable weights stay in fp32.
     uses_loss_scaler = plain_trainer and compute == "fp16"
     if framework == "torchtitan" or (uses_loss_scaler and not has_lora and not section.flag("master_weights", False)):
         params = "fp32"
     params = section.choice("params", params)
     grads = section.choice("grads", "fp32" if framework in ("megatron", "nanotron") else params.replace("fp8", half))
     masters = section.flag("master_weights", params != "fp32" and not (plain_trainer and has_lora))
-    # FSDP casts the weights as it gathers them. Anywhere else in the Trainer, fp32 weights need autocast.
+    # FSDP casts the weights when it gathers them. In any other Trainer setup, fp32 weights need autocast.
     needs_autocast = DTYPE_BYTES[params] == 4 and framework == "transformers" and layout.zero_level < 3
     autocast = section.flag("autocast", needs_autocast or (uses_loss_scaler and has_lora))
     return Precision(compute, params, grads, section.choice("reduce", grads), masters, autocast and compute != "fp32")
@@ -177,7 +183,7 @@ def _read_parallelism(
 
 
 def to_config(part: Any) -> Any:
-    """A `Spec` as the plain data that reads back as the same."""
+    """Convert a `Spec`, or a part of one, to plain data that parses back to the same value."""
     if is_dataclass(part):
         return {name: to_config(getattr(part, name)) for name in part.__slots__}  # type: ignore[union-attr]
     return list(part) if isinstance(part, tuple) else part

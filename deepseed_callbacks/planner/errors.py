@@ -1,4 +1,4 @@
-"""The one error that the planner raises."""
+"""The planner's only exception type."""
 
 
 class PlanError(ValueError):

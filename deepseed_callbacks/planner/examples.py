@@ -1,4 +1,4 @@
-"""Configurations to start from. Each fits its hardware."""
+"""Example configurations to start from. Each one fits in its hardware's memory."""
 
 from __future__ import annotations
 

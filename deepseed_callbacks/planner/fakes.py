@@ -1,4 +1,4 @@
-"""Fake CPU tensors that are counted while they live, and that keep for backward what CUDA's kernels would."""
+"""Helpers for `trace`: measure the memory of fake CPU tensors, and make CPU ops save what CUDA ops would."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-# What CUDA's autocast runs in fp32 and the CPU's does not.
+# Ops that CUDA autocast runs in fp32 but CPU autocast does not.
 _CUDA_FP32_OPS = ("layer_norm", "softmax", "log_softmax", "pow", "__pow__", "rsqrt", "exp", "log", "softplus")
 
 
 def make_fake(model: nn.Module) -> None:
-    """Swap a model's meta tensors for ones of the active fake mode. Tied weights stay tied."""
+    """Replace a model's meta tensors with fake tensors of the active FakeTensorMode. Tied weights stay tied."""
     fake_of: dict[torch.Tensor, torch.Tensor] = {}
     for module in model.modules():
         tables: tuple[dict[str, Any], ...] = (module._parameters, module._buffers)
@@ -32,7 +32,7 @@ def make_fake(model: nn.Module) -> None:
 
 
 class MemoryTracker(TorchDispatchMode):
-    """The bytes of every storage that an operation has made and that is still alive."""
+    """Tracks the current (`live`) and `peak` bytes of the storages that operations return."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -55,6 +55,7 @@ class MemoryTracker(TorchDispatchMode):
 
     @contextmanager
     def ignoring_temporaries(self, ignore: bool) -> Iterator[None]:
+        """If ``ignore`` is true, exclude from the peak any memory that is freed before the block ends."""
         peak = self.peak
         yield
         if ignore:
@@ -66,7 +67,11 @@ class MemoryTracker(TorchDispatchMode):
 
 
 class EmulateCuda(TorchFunctionMode):
-    """A CPU keeps dropout's mask as floats, has no fused attention with dropout, and upcasts less under autocast."""
+    """Makes CPU ops save the same tensors for backward as their CUDA versions.
+
+    Without this mode, the CPU stores dropout masks as floats, cannot fuse attention that has dropout, and runs fewer
+    ops in fp32 under autocast.
+    """
 
     def __init__(self, enabled: bool) -> None:
         super().__init__()
@@ -86,7 +91,11 @@ class EmulateCuda(TorchFunctionMode):
 
     @staticmethod
     def backward(loss: torch.Tensor) -> None:
-        """`Tensor.backward` would be handled by this mode, which switches it off for a checkpoint's replay."""
+        """Run backward with this mode still active.
+
+        `Tensor.backward` would dispatch to `__torch_function__`, which disables the mode while it runs. The forward
+        that activation checkpointing recomputes would then run without the mode.
+        """
         torch.autograd.graph._engine_run_backward(
             (loss,), (torch.ones_like(loss),), False, False, (), allow_unreachable=True, accumulate_grad=True
         )

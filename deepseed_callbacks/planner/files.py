@@ -1,4 +1,4 @@
-"""Reading a configuration file, or a model's ``config.json`` from disk or from the Hugging Face hub."""
+"""Reads a configuration file, or a model's ``config.json`` from disk or from the Hugging Face hub."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def _dict_without_duplicates(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    """Both formats would silently keep the last of two equal keys."""
+    """Build a dict, rejecting duplicate keys. The JSON and YAML parsers would silently keep the last one."""
     mapping: dict[Any, Any] = {}
     for key, value in pairs:
         if not isinstance(key, Hashable):
@@ -32,17 +32,20 @@ def _dict_without_duplicates(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
 
 
 class _Loader(yaml.SafeLoader):
+    """A safe YAML loader that rejects duplicate keys and leaves numbers as strings."""
+
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
         _dict_without_duplicates([(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
         return super().construct_mapping(node, deep)
 
 
-# Numbers stay text for the field to read: to YAML, 010 is eight and 1:30 is ninety.
+# Leave numbers as strings for `section` to parse, because YAML reads 010 as 8 and 1:30 as 90.
 for _tag in ("int", "float", "timestamp"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda loader, node: str(node.value))
 
 
 def _read_text(path: Path) -> str:
+    """Read a file of limited size, in UTF-8, UTF-16 or Windows-1252."""
     try:
         with path.open("rb") as file:
             raw = file.read(_MAX_FILE_BYTES + 1)
@@ -50,7 +53,7 @@ def _read_text(path: Path) -> str:
         raise PlanError(f"cannot read {path}: {error.strerror}.") from None
     if len(raw) > _MAX_FILE_BYTES:
         raise PlanError(f"{path} is too large to be a configuration.")
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell writes
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell writes UTF-16
         return raw.decode("utf-16", errors="replace")
     try:
         return raw.decode("utf-8-sig")
@@ -59,7 +62,7 @@ def _read_text(path: Path) -> str:
 
 
 def _load_yaml(text: str) -> Any:
-    """YAML forbids tabs, so they are read at the first width that lines the file up."""
+    """Parse YAML. YAML forbids tabs, so they are expanded with the first tab width that parses."""
     for width in (2, 4) if "\t" in text else ():
         with suppress(yaml.YAMLError):
             return yaml.load(text.expandtabs(width), _Loader)
@@ -67,6 +70,7 @@ def _load_yaml(text: str) -> Any:
 
 
 def parse_yaml(text: str, source: str) -> Any:
+    """Parse YAML or JSON text. ``source`` names its origin in error messages."""
     try:
         return _load_yaml(text.replace("\xa0", " "))
     except yaml.MarkedYAMLError as error:
@@ -77,7 +81,7 @@ def parse_yaml(text: str, source: str) -> Any:
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
-    """A YAML or JSON file, whatever its name ends in."""
+    """Read a YAML or JSON file that holds a mapping. The file extension is ignored."""
     text = _read_text(path)
     try:
         content = json.loads(text, object_pairs_hook=_dict_without_duplicates)
@@ -91,11 +95,11 @@ def read_mapping(path: Path) -> dict[str, Any]:
 
 
 def read_hf_config(source: str) -> dict[str, Any]:
-    """``source`` is a ``config.json``, a folder that holds one, or a hub id."""
+    """Read a Hugging Face config. ``source`` is a ``config.json``, a folder that holds one, or a hub id."""
     path = Path(source).expanduser()
     try:
         local = path.exists()
-    except OSError:  # too long for a name
+    except OSError:  # too long to be a file name
         local = False
     if not local:
         if source.endswith(".json") or not _HUB_ID.fullmatch(source):

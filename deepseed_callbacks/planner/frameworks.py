@@ -1,4 +1,4 @@
-"""What each training framework does differently: which tensors it keeps, and which kernels it has."""
+"""How the supported training frameworks differ in the tensors that they keep and the kernels that they use."""
 
 from __future__ import annotations
 
@@ -9,25 +9,29 @@ from .spec import Spec
 
 @dataclass(frozen=True)
 class Framework:
-    loss_peak_bytes: int  # for each logit, while the loss's gradient is formed
-    fused_norms: bool = False  # one kernel, which keeps no fp32 copy
-    fused_mlp: bool = False  # one kernel for the activation and the gate's product
-    saves_gathered_input: bool = False  # under sequence parallelism a matmul's whole input is kept, not gathered again
-    persistent_grad_buffer: bool = False  # one buffer that is zeroed, never freed
-    keeps_16bit_grads: bool = False  # 16-bit gradients stay beside their fp32 sums
-    uses_record_stream: bool = False  # a collective's buffer is not reused until the device has caught up with the host
-    balances_stages_by_flops: bool = False  # pipeline stages are cut by FLOPs, the head's included
-    transformer_engine: bool = False  # Transformer Engine: cuDNN attention, and collectives that overlap the matmuls
+    """The traits of a training framework that affect memory or speed."""
+
+    loss_peak_bytes: int  # bytes per logit while the loss gradient is computed; each entry below lists the tensors
+    fused_norms: bool = False  # a norm is one kernel, which saves no fp32 copy
+    fused_mlp: bool = False  # the MLP's activation and GLU product are one kernel
+    # Under sequence parallelism, a matmul saves its all-gathered input instead of gathering it again in backward.
+    saves_gathered_input: bool = False
+    persistent_grad_buffer: bool = False  # gradients live in one buffer that is zeroed but never freed
+    keeps_16bit_grads: bool = False  # 16-bit gradients are kept alongside the fp32 accumulation buffer
+    # A collective's buffer cannot be reused until the device has caught up with the host.
+    uses_record_stream: bool = False
+    balances_stages_by_flops: bool = False  # pipeline stages are balanced by FLOPs, including the head's
+    transformer_engine: bool = False  # cuDNN attention, and collectives that overlap with the matmuls
 
 
 FRAMEWORKS = {
     # The fp32 log-probabilities, their gradient, and the logits' gradient.
     "transformers": Framework(loss_peak_bytes=12),
-    # The same, and the 16-bit logits.
+    # As for transformers, plus the 16-bit logits.
     "torchtitan": Framework(loss_peak_bytes=14, saves_gathered_input=True),
-    # One fp32 copy, which turns into the gradient in place, and its 16-bit cast.
+    # One fp32 copy of the logits, which becomes the gradient in place, and its 16-bit cast.
     "megatron": Framework(6, fused_norms=True, fused_mlp=True, persistent_grad_buffer=True, transformer_engine=True),
-    # The 16-bit logits, their fp32 cast, and its shifted copy.
+    # The 16-bit logits, their fp32 cast, and a shifted copy of that cast.
     "nanotron": Framework(
         10,
         fused_norms=True,
@@ -40,9 +44,10 @@ FRAMEWORKS = {
 
 
 def uses_deepspeed(spec: Spec) -> bool:
-    """Unless the configuration says: the Trainer gets offload, master weights, ZeRO-1 and ZeRO-2 from DeepSpeed.
+    """Whether the job runs on DeepSpeed: ``performance.deepspeed`` if it is set, otherwise inferred.
 
-    Sharded fp32 weights with narrower compute, and sharded 16-bit weights with no masters, are FSDP's.
+    The Hugging Face Trainer needs DeepSpeed for offload, master weights, ZeRO-1 and ZeRO-2. Two sharded setups are
+    taken to be FSDP: fp32 weights with lower-precision compute, and 16-bit weights without master weights.
     """
     precision, stage = spec.precision, spec.parallelism.zero_level
     if spec.performance.deepspeed is not None or spec.performance.framework != "transformers":

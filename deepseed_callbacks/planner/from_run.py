@@ -1,4 +1,4 @@
-"""The configuration of a recorded run."""
+"""Builds a planner configuration from a recorded run, and extracts the run's measurements for comparison."""
 
 from __future__ import annotations
 
@@ -20,13 +20,15 @@ _MEASURED_SIZES = {
     **{f"{part}_bytes": f"memory/{part}_bytes" for part in ("parameters", "gradients", "optimizer", "activations")},
     "peak_bytes": "memory/peak_since_start_bytes",
 }
-_SIZE_TOLERANCE = 0.02  # of the parameters: a classifier's head, say, or gates
+# Allowed mismatch, as a fraction of the parameter count; covers a classifier head or attention gates.
+_SIZE_TOLERANCE = 0.02
 
 
 def config_from_run(meta: Mapping[str, Any], changes: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """``meta`` is ``run.meta``. ``changes`` has values for fields such as "data.seqlen", to use in place of the run's.
+    """Return the planner configuration of a run, given ``run.meta``.
 
-    On a CPU or an unlisted device, the plan of this configuration has memory and no speed.
+    ``changes`` overrides fields of the run's configuration, such as "data.seqlen". If the run was on a CPU or an
+    unlisted device, its plan has memory figures but no speed.
     """
     setup = meta.get("setup")
     if not isinstance(setup, Mapping):
@@ -45,10 +47,14 @@ def config_from_run(meta: Mapping[str, Any], changes: Mapping[str, Any] | None =
 
 
 def _check_sizes(model: Model, recorded: Mapping[str, Any]) -> None:
-    """A model with parts that its config does not tell of would get a plan that is not its own."""
+    """Raise if the recorded parameter counts differ from the planned ones.
+
+    A mismatch means that the model has parts that its config does not describe, so the plan would be wrong.
+    """
     planned = parameter_counts(model)
     total, trainable = recorded.get("parameters", planned.total), recorded.get("trainable_parameters")
-    is_4bit = model.lora is not None and model.lora.quantize == "nf4"  # two weights are counted as one
+    # 4-bit weights are packed in pairs, so the recorded count is too low.
+    is_4bit = model.lora is not None and model.lora.quantize == "nf4"
     if not is_4bit and abs(total - planned.total) > _SIZE_TOLERANCE * total:
         raise PlanError(f"the model has {total:,} parameters, where its config accounts for {planned.total:,}.")
     if trainable is not None and abs(trainable - planned.trainable) > _SIZE_TOLERANCE * total:
@@ -59,10 +65,11 @@ def _check_sizes(model: Model, recorded: Mapping[str, Any]) -> None:
 
 
 def _hardware(recorded: Mapping[str, Any], setup: Mapping[str, Any]) -> dict[str, Any]:
+    """The ``hardware`` section for the device that the run recorded."""
     device = CPU if recorded.get("device") == "cpu" else listed_name(str(recorded.get("name"))) or OTHER
     device_specs = lookup_device(device)
     if device_specs and setup.get("precision", {}).get("compute") not in (*device_specs.flop_s, "fp32"):
-        device = OTHER  # such as bf16 on a T4, which is emulated at a speed that is not known
+        device = OTHER  # for example bf16 on a T4, which is emulated at an unknown speed
     hardware = {"device": device, "num_devices": recorded.get("world_size", 1), **setup.get("hardware", {})}
     if recorded.get("memory_bytes"):
         hardware["memory_gb"] = recorded["memory_bytes"] / GIB
@@ -70,7 +77,7 @@ def _hardware(recorded: Mapping[str, Any], setup: Mapping[str, Any]) -> dict[str
 
 
 def measurements(scalars: DataFrame) -> dict[str, float]:
-    """What a run measured, under the plan's names: the largest of each size, and the median step."""
+    """A run's measurements, keyed like a plan: the maximum of each memory size, and the median step time and MFU."""
     found = {name: scalars[key].max() for name, key in _MEASURED_SIZES.items() if key in scalars}
     if "time/step_ms" in scalars:
         found["step_s"] = scalars["time/step_ms"].median() / 1000

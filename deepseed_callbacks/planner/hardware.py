@@ -1,4 +1,4 @@
-"""Devices and nodes, from ``data/devices.csv``."""
+"""Looks up devices and nodes in ``data/devices.csv``, and parses the ``hardware`` section."""
 
 from __future__ import annotations
 
@@ -16,31 +16,35 @@ MAX_DEVICES = 2**20
 CPU, OTHER = "cpu", "other"  # devices of unknown speed: only their memory is planned
 
 _PCIE_GBYTE_S = 32.0  # PCIe 4.0 x16, for a link that the table does not give
-_INTER_NODE_GBIT_S = {"NVLink 3": 200.0, "NVLink 4": 400.0, "NVLink 5": 400.0, "XGMI": 400.0}  # one card per device
+_INTER_NODE_GBIT_S = {"NVLink 3": 200.0, "NVLink 4": 400.0, "NVLink 5": 400.0, "XGMI": 400.0}  # one NIC per device
 _ETHERNET_GBIT_S = 25.0
-_INLINE_ECC = ("T4", "L4", "A10G", "L40S")  # GDDR keeps its check bits in a sixteenth of the memory
-_DRIVER_FRACTION, _CONTEXT_BYTES = 0.01, GIB // 2  # what the driver and the CUDA context keep from the allocator
-_DEFAULT_SUSTAINED_FRACTION = 0.8  # of the data sheet's peak, as on the H100, where no matmul has been measured
+_INLINE_ECC = ("T4", "L4", "A10G", "L40S")  # GDDR uses 1/16 of its capacity for ECC
+_DRIVER_FRACTION, _CONTEXT_BYTES = 0.01, GIB // 2  # memory taken by the driver and by the CUDA context
+_DEFAULT_SUSTAINED_FRACTION = 0.8  # of the data-sheet peak, for devices with no matmul benchmark; the H100's value
 # 70 W cards cannot hold their boost clock on tensor cores. A T4 sustains 24 of its 65 TFLOP/s in cuBLAS
-# (forums.developer.nvidia.com/t/about-gpu-peak-performance/264462). The L4's share is an estimate.
+# (forums.developer.nvidia.com/t/about-gpu-peak-performance/264462). The L4's value is an estimate.
 _POWER_LIMITED = {"T4": 24 / 65, "L4": 0.5}
 _ALIASES = {"P100": "P100-PCIe", "H100": "H100-SXM", "H200": "H200-SXM", "B200": "B200-SXM", "2xT4": "kaggle-2xT4"}
 
 
 @dataclass(frozen=True)
 class DeviceSpecs:
-    flop_s: dict[str, float]  # the dense peak in each precision that it has
-    sustained_fraction: float  # the share of a 16-bit peak that the best matmul reaches
-    host_bytes_s: float
+    """The speeds of one device model."""
+
+    flop_s: dict[str, float]  # peak dense FLOP/s, by supported precision
+    sustained_fraction: float  # the fraction of the 16-bit peak that the best matmul reaches
+    host_bytes_s: float  # host-device bandwidth
 
 
 @cache
 def lookup_device(device: str) -> DeviceSpecs | None:
+    """Return a device's speeds, or None if it is not in the device table."""
     row = device_table().get(device)
     if row is None:
         return None
     cells = {name: row[f"{name}_tflop_s"] for name in ("fp32", "fp16", "bf16", "fp8")}
-    if cells["bf16"] or device == "A10G":  # every listed card with bf16 runs both at one rate; the A10G has both
+    # Every listed GPU that supports bf16 runs it at the fp16 rate, and the A10G supports both.
+    if cells["bf16"] or device == "A10G":
         cells["fp16"] = cells["bf16"] = cells["bf16"] or cells["fp16"]
     best = row["best_measured_bf16_matmul_tflop_s"]
     return DeviceSpecs(
@@ -53,13 +57,13 @@ def lookup_device(device: str) -> DeviceSpecs | None:
 
 
 def capacity_bytes(hardware: Hardware) -> int:
-    """What PyTorch can allocate on one device."""
+    """The memory that PyTorch can allocate on one device."""
     total = hardware.memory_gb * GIB
     return round(total if hardware.device == CPU else max(total * (1 - _DRIVER_FRACTION) - _CONTEXT_BYTES, total / 2))
 
 
 def hardware_names(kind: str) -> list[str]:
-    """Those of every "device", or of every "node"."""
+    """The names in the device table whose ``kind`` is "device" or "node"."""
     return [name for name, row in device_table().items() if row["kind"] == kind]
 
 
@@ -71,6 +75,7 @@ def _names_by_spelling() -> dict[str, str]:
 
 
 def _resolve_name(section: Section, key: str) -> str:
+    """Return the table's name for the device or node that the user gave under ``key``."""
     spelling = str(section.values[key]).strip()
     found = _names_by_spelling().get(normalised_name(spelling)) or listed_name(spelling)
     if found is None:

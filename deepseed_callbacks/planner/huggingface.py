@@ -1,4 +1,4 @@
-"""A Hugging Face ``config.json`` as the fields of ``model``."""
+"""Converts a Hugging Face ``config.json`` into the fields of the planner's ``model`` section."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _GPT = _BIASED | {"rotary_embeds": False, "tie_embeddings": True}
 _BERT = _GPT | {"causal": False, "head": "masked_lm", "head_bias": True}
 _GEMMA = {"tie_embeddings": True, "activation": "gelu"}
 
-# What a model's code fixes and its config does not say. Any other type is taken to be built like Llama.
+# Architecture details that each model type hard-codes and its config omits. Other types are assumed to be like Llama.
 FAMILIES: dict[str, dict[str, Any]] = {
     **{model_type: {} for model_type in ("llama", "mistral", "mixtral", "granite", "smollm3")},
     **dict.fromkeys(("bert", "roberta", "xlm-roberta", "camembert", "distilbert"), _BERT),
@@ -36,7 +36,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "gpt_oss": {"bias": "all"},
 }
 
-HF_KEYS = {
+HF_KEYS = {  # planner field → the config.json keys that may hold it
     "n_layers": ("num_hidden_layers", "n_layer", "n_layers", "num_layers"),
     "hidden_sz": ("hidden_size", "n_embd", "d_model", "dim", "n_embed"),
     "n_q_heads": ("num_attention_heads", "n_head", "n_heads", "num_heads"),
@@ -65,12 +65,13 @@ def _first_set(config: Mapping[str, Any], *names: str) -> Any:
 
 
 def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The language model's part of a config that holds several models."""
+    """Return the language model's part of a composite (for example multimodal) config, or else the whole config."""
     inner = config.get("text_config")
     return inner if isinstance(inner, Mapping) else config
 
 
 def model_fields(config: Mapping[str, Any], source: str) -> dict[str, Any]:
+    """Return the ``model`` fields for a Hugging Face config. ``source`` names the config in error messages."""
     try:
         return _model_fields(text_config(config), source)
     except (TypeError, ZeroDivisionError) as error:

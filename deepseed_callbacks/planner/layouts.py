@@ -1,4 +1,4 @@
-"""Which layouts divide a job, and how a pipeline's layers are shared out."""
+"""Validates a job's parallel degrees, lists their valid values, and assigns layers to pipeline stages."""
 
 from __future__ import annotations
 
@@ -18,12 +18,15 @@ def divisors(number: int) -> tuple[int, ...]:
 
 
 def valid_tp_sizes(model: Model) -> list[int]:
-    """Key and value heads are shared out too, or else copied evenly."""
+    """The tensor-parallel sizes that divide the query heads, and that split or replicate the KV heads evenly."""
     return [tp for tp in divisors(model.n_q_heads) if model.n_kv_heads % tp == 0 or tp % model.n_kv_heads == 0]
 
 
 def layout_choices(spec: Spec) -> dict[str, list[int]]:
-    """For each degree, the values that are valid with the other degrees as they are, and dp derived."""
+    """The valid values of each parallel degree and of the micro-batch size.
+
+    Each list assumes that the other degrees keep their values, except dp, which is derived from the device count.
+    """
     model, layout, devices, moe = spec.model, spec.parallelism, spec.hardware.num_devices, spec.model.moe
 
     def remaining_divisors(taken: int, total: int = devices) -> tuple[int, ...]:
@@ -48,13 +51,14 @@ def layout_choices(spec: Spec) -> dict[str, list[int]]:
 
 
 def _suggest_nearest(values: Sequence[int], near: int) -> str:
+    """A sentence for an error message that suggests the valid values closest to ``near``."""
     nearest = sorted(sorted(values, key=lambda value: abs(math.log(value / near)))[:8])
     *others, last = map(str, nearest)
     return f"Use {', '.join(others)} or {last}." if others else f"Use {last}."
 
 
 def check_layout(spec: Spec) -> None:
-    """Raise for the first rule that the layout breaks."""
+    """Raise a `PlanError` for the first rule that the layout breaks."""
     model, data, layout, devices = spec.model, spec.data, spec.parallelism, spec.hardware.num_devices
 
     def invalid(key: str, reason: str) -> PlanError:
@@ -110,7 +114,7 @@ def check_layout(spec: Spec) -> None:
 
 
 def stage_layers(spec: Spec) -> tuple[int, ...]:
-    """The layers on each stage of the pipeline."""
+    """The number of layers on each pipeline stage."""
     model, layout = spec.model, spec.parallelism
     if layout.layers_per_stage is not None:
         return layout.layers_per_stage
@@ -122,7 +126,11 @@ def stage_layers(spec: Spec) -> tuple[int, ...]:
 
 @lru_cache(maxsize=512)
 def _split_evenly(layers: int, stages: int) -> tuple[int, ...]:
-    """The last stage, which has the head, and then the first, which has the embedding, are the ones left short."""
+    """Split layers as evenly as possible.
+
+    The last stage is the first to get one layer fewer, because it holds the head. The first stage is next, because it
+    holds the embedding.
+    """
     each, extra = divmod(layers, stages)
     longer = range(stages - 1 - extra, stages - 1)
     return tuple(each + (stage in longer) for stage in range(stages))
@@ -130,7 +138,7 @@ def _split_evenly(layers: int, stages: int) -> tuple[int, ...]:
 
 @lru_cache(maxsize=512)
 def _split_by_flops(layers: int, stages: int, head_in_layers: float) -> tuple[int, ...]:
-    """A stage takes layers until it has passed its share of the FLOPs, of which the head has ``head`` layers' worth."""
+    """Give each stage layers until it exceeds its share of the FLOPs. The head costs ``head_in_layers`` layers."""
     counts, stage = [0] * stages, 0
     for done in range(1, layers + 1):
         counts[stage] += 1
@@ -140,7 +148,10 @@ def _split_by_flops(layers: int, stages: int, head_in_layers: float) -> tuple[in
 
 
 def bottleneck_candidates(layers: Sequence[int]) -> list[int]:
-    """The stages that can be the fullest or the slowest: the ends, and any with more layers than all before it."""
+    """The pipeline stages that could have the highest memory or the longest time.
+
+    These are the first stage, the last stage, and any stage with more layers than every stage before it.
+    """
     if len(layers) <= 2:
         return list(range(len(layers)))
     found, max_layers = [0], layers[0]

@@ -1,4 +1,4 @@
-"""The memory of the fullest device, at the fullest moment of a step."""
+"""Estimates peak memory: the maximum over the pipeline stages and over the phases of a training step."""
 
 from __future__ import annotations
 
@@ -13,29 +13,36 @@ from .model_state import ModelState, stage_state
 from .spec import DTYPE_BYTES, Spec
 from .weights import DeviceParameters, device_parameters, head_size
 
-_DEEPSPEED_BUCKET = 500_000_000  # its default reduce_bucket_size, in elements
-_DEEPSPEED_SUB_GROUP = 1_000_000_000  # the most that ZeRO-3 updates at a time
+_DEEPSPEED_BUCKET = 500_000_000  # DeepSpeed's default reduce_bucket_size, in elements
+_DEEPSPEED_SUB_GROUP = 1_000_000_000  # the most parameters that ZeRO-3 updates at a time
 
 
 @dataclass(frozen=True, slots=True)
 class Memory:
-    """Each of the first four is at its own largest. They are not all alive at once, so the peak can be less."""
+    """The predicted memory of the device with the highest peak.
+
+    Each of the first four fields is that category's own maximum during a step. These maxima do not coincide, so
+    `peak_bytes` can be less than their sum.
+    """
 
     parameters_bytes: int
     gradients_bytes: int
-    optimizer_bytes: int  # with the master weights
-    activations_bytes: int  # kept after a forward, for every micro-batch in flight, with the loss's
+    optimizer_bytes: int  # including the master weights
+    activations_bytes: int  # saved for backward by all micro-batches in flight, including the loss
     peak_bytes: int
-    capacity_bytes: int
-    gradients_at_update_bytes: int  # which is when the monitor measures them
-    offloaded_bytes: int  # on the host, for this device
-    stage: int
-    peak_phase: str
-    at_peak: dict[str, int]  # adds up to `peak_bytes`
+    capacity_bytes: int  # what PyTorch can allocate on the device
+    gradients_at_update_bytes: int  # at the optimizer step, which is when the monitor measures gradients
+    offloaded_bytes: int  # host memory used on behalf of this device
+    stage: int  # the device's pipeline stage
+    peak_phase: str  # the phase of the step in which the peak occurs
+    at_peak: dict[str, int]  # bytes by category; sums to `peak_bytes`
 
 
 def layers_in_flight(spec: Spec, stage: int, layers: int) -> tuple[float, int]:
-    """How many layers' activations a stage holds under the 1F1B schedule, and of how many micro-batches."""
+    """Return the most activations that a stage holds under the 1F1B schedule, as (layers, micro-batches).
+
+    The first number counts each layer once for every micro-batch whose activations it holds.
+    """
     pp, vpp, batches = spec.parallelism.pp, spec.parallelism.vpp, spec.micro_batches
     if vpp == 1:
         return layers * min(pp - stage, batches), min(pp - stage, batches)
@@ -44,7 +51,7 @@ def layers_in_flight(spec: Spec, stage: int, layers: int) -> tuple[float, int]:
 
 
 def _buffer_bytes(spec: Spec, sizes: DeviceParameters, state: ModelState, layers: int) -> float:
-    """Buckets for reducing gradients, and the weights that ZeRO-3 has gathered."""
+    """Bytes of gradient-reduction buckets, offload staging buffers, and weights that ZeRO-3 has gathered."""
     layout, precision, lora = spec.parallelism, spec.precision, spec.model.lora
     deepspeed, reduce_width, width = uses_deepspeed(spec), DTYPE_BYTES[precision.reduce], precision.width
     framework, total = FRAMEWORKS[spec.performance.framework], state.staging * (spec.hardware.device != CPU)
@@ -53,25 +60,26 @@ def _buffer_bytes(spec: Spec, sizes: DeviceParameters, state: ModelState, layers
     elif framework.keeps_16bit_grads:
         total += state.trainable_count * width
     elif layout.replicas > 1 and layout.zero_level == 0 and not deepspeed and not framework.persistent_grad_buffer:
-        # DDP copies every gradient
+        # DDP's buckets hold a copy of every gradient.
         total += state.trainable_count * DTYPE_BYTES[lora.dtype if lora else precision.params]
     if layout.zero_level < 3 or (layout.replicas == 1 and not spec.optimizer.offload_params and deepspeed):
         return total
-    if layout.pp > 1:  # a stage stays gathered, and its gradients whole, until its last micro-batch
+    if layout.pp > 1:  # a stage's weights and gradients stay unsharded until its last micro-batch
         return total + state.param_count * width + state.trainable_count * reduce_width
-    # FSDP leaves its root gathered
+    # FSDP keeps the root module's parameters gathered.
     outside_layers = sizes.token_embedding if deepspeed else sizes.embedding + sizes.head
     trainable_per_layer = sizes.adapters if lora else sizes.layer
     return total + width * (outside_layers + min(layers, 2) * sizes.layer) + reduce_width * trainable_per_layer
 
 
 def _update_temporary_bytes(spec: Spec, state: ModelState) -> float:
+    """Bytes of the temporary tensors of the optimizer step."""
     if spec.optimizer.offload:
         return 0.0
     total = (
         0.0 if spec.optimizer.fused else state.shard_count * min(4.0, state.optimizer / max(state.shard_count, 1) / 2)
     )
-    if uses_deepspeed(spec) and spec.precision.grads != "fp32":  # the masters get an fp32 copy of their gradients
+    if uses_deepspeed(spec) and spec.precision.grads != "fp32":  # master weights need fp32 gradients
         total += 4 * (
             min(state.shard_count, _DEEPSPEED_SUB_GROUP) if spec.parallelism.zero_level == 3 else state.shard_count
         )
@@ -79,7 +87,11 @@ def _update_temporary_bytes(spec: Spec, state: ModelState) -> float:
 
 
 def _record_stream_bytes(spec: Spec, layers: int) -> float:
-    """Each layer's two gathered inputs, when the host runs a whole pass ahead. A pipeline makes the host wait."""
+    """Bytes of collective buffers that cannot be reused yet because of ``Tensor.record_stream``.
+
+    When the CPU runs a whole pass ahead of the device, the two all-gathered inputs of every layer stay reserved.
+    Pipeline parallelism makes the CPU wait, which prevents this.
+    """
     layout = spec.parallelism
     if layout.tp == 1 or layout.pp > 1 or not FRAMEWORKS[spec.performance.framework].uses_record_stream:
         return 0.0
@@ -89,19 +101,21 @@ def _record_stream_bytes(spec: Spec, layers: int) -> float:
 def _stage_memory(
     spec: Spec, sizes: DeviceParameters, per_token: Activations, stage: int, layers: int, constants: Constants
 ) -> Memory:
+    """Estimate one pipeline stage's memory in each phase of a step, and report the phase with the most."""
     model, layout, precision, tokens = spec.model, spec.parallelism, spec.precision, spec.tokens
     first, last, deepspeed = stage == 0, stage == layout.pp - 1, uses_deepspeed(spec)
     state = stage_state(spec, sizes, layers, first, last)
     checkpointing = spec.performance.activation_checkpointing_type
     held_layers, batches = layers_in_flight(spec, stage, layers)
 
-    stage_output = (not last) * per_token.layer_input  # a stage's output is kept until its gradient comes back
+    # A stage keeps its output until the gradient arrives from the next stage.
+    stage_output = (not last) * per_token.layer_input
     saved_in_layers = tokens * (held_layers * per_token.saved + batches * (first * per_token.embedding + stage_output))
     offloaded = state.host_parameters + state.host_gradients + state.host_optimizer
     if spec.performance.offload_activations and held_layers > 1:
         offloaded += saved_in_layers - tokens * per_token.saved
         saved_in_layers = tokens * per_token.saved
-    # Autocast's narrow copies of the weights are kept for backward like any activation.
+    # Autocast's low-precision copies of the weights are saved for backward like activations.
     casts_base = precision.autocast and DTYPE_BYTES[precision.params] > precision.width
     casts_adapters = precision.autocast and model.lora is not None and DTYPE_BYTES[model.lora.dtype] > precision.width
     weight_casts = precision.width * (
@@ -119,19 +133,20 @@ def _stage_memory(
     backward_bytes = (
         tokens * (per_token.layer - per_token.saved + per_token.backward_temporaries) + recomputes * weight_casts
     )
-    # A gradient is formed whole before it is added to an earlier one, or sent away.
+    # The embedding's gradient is materialised in full before it is accumulated or reduced.
     embedding_gradient = (
         (first or last)
         * (model.lora is None)
         * sizes.token_embedding
         * (2 if model.tie_embeddings else bool(accumulated))
     )
-    # Autocast caches its copy of each weight that trains until the forward ends, checkpointed or not.
+    # Autocast caches its copy of each trainable weight until the forward ends, even with checkpointing.
     autocast_cache = (
         recomputes
         * layers
         * (weight_casts if model.lora is None else casts_adapters * precision.width * sizes.adapters)
     )
+    # Phase → bytes of (gradients, saved activations, temporaries, buffers).
     phases = {
         "end of forward": (
             accumulated,
@@ -152,7 +167,7 @@ def _stage_memory(
     phase = max(phases, key=lambda name: sum(phases[name]))
     gradients, saved, temporaries, buffers = phases[phase]
 
-    on_cpu = spec.hardware.device == CPU  # where the host is the device, and freed memory goes back
+    on_cpu = spec.hardware.device == CPU  # on a CPU, host memory is device memory, and no allocator caches freed blocks
     parameters = round(state.parameters + on_cpu * state.host_parameters)
     optimizer = round(state.optimizer + on_cpu * (state.host_optimizer + state.staging))
     at_peak = {
@@ -166,7 +181,7 @@ def _stage_memory(
     }
     capacity = capacity_bytes(spec.hardware)
     if not on_cpu:
-        # Freed blocks stay reserved while there is room: those of the other phases, and those lent to collectives.
+        # While there is room, the caching allocator keeps blocks reserved from other phases and from collectives.
         cached = backward_bytes * (phase in ("end of forward", "loss")) + _record_stream_bytes(spec, layers)
         at_peak["allocator"] += round(max(0, min(cached, capacity - sum(at_peak.values()))))
     return Memory(

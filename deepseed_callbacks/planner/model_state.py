@@ -1,4 +1,4 @@
-"""The weights, gradients and optimizer state on one pipeline stage's device."""
+"""Estimates the memory of parameters, gradients and optimizer state on one device of a pipeline stage."""
 
 from __future__ import annotations
 
@@ -8,33 +8,34 @@ from .frameworks import FRAMEWORKS, uses_deepspeed
 from .spec import DTYPE_BYTES, Spec
 from .weights import DeviceParameters
 
-# Bytes for each frozen weight. NF4 has an 8-bit scale for each 64 weights, and a float for each 256 scales.
+# Bytes per frozen weight. NF4 has an 8-bit scale per 64 weights, and an fp32 scale per 256 of those scales.
 _QUANTIZED_BYTES = {"int8": 1.0, "nf4": 0.5 + 1 / 64 + 4 / (64 * 256)}
-_ADAM_8BIT_BYTES = 2 * (1 + 4 / 256)  # two moments, each with a float for every 256 values
+_ADAM_8BIT_BYTES = 2 * (1 + 4 / 256)  # per parameter: two 8-bit moments, each with an fp32 scale per 256 values
 
 
 @dataclass(frozen=True, slots=True)
 class ModelState:
-    """Counts of parameters, then bytes."""
+    """The model state of one device. Fields that end in ``_count`` are numbers of parameters; the rest are bytes."""
 
-    param_count: float  # before ZeRO shards them
+    param_count: float  # before ZeRO sharding, like the next two
     trainable_count: float
     trainable_expert_count: float
-    shard_count: float  # the trained ones that this device updates
+    shard_count: float  # the trainable parameters that this device updates
     parameters: float
-    gradients: float  # the most that are held during a step, as in the ZeRO paper
-    gradients_at_update: float
+    gradients: float  # the maximum during a step, as in the ZeRO paper
+    gradients_at_update: float  # at the optimizer step
     optimizer: float
-    staging: float = 0.0
+    staging: float = 0.0  # the device buffer through which gradients are offloaded
     host_parameters: float = 0.0
     host_gradients: float = 0.0
     host_optimizer: float = 0.0
 
 
 def stage_state(spec: Spec, sizes: DeviceParameters, layers: int, first: bool, last: bool) -> ModelState:
+    """The model state of a stage with ``layers`` layers. ``first`` and ``last`` give its place in the pipeline."""
     model, precision, layout, lora = spec.model, spec.precision, spec.parallelism, spec.model.lora
     zero, deepspeed = layout.zero_level, uses_deepspeed(spec)
-    # The last stage of a pipeline has its own copy of a tied table.
+    # The last pipeline stage has its own copy of a tied embedding.
     outside_layers = first * sizes.embedding + last * (
         sizes.head + (model.tie_embeddings and not first) * sizes.token_embedding
     )
@@ -57,7 +58,7 @@ def stage_state(spec: Spec, sizes: DeviceParameters, layers: int, first: bool, l
     if zero == 3:
         parameters = dense_bytes / layout.replicas + expert_bytes / layout.expert_replicas
 
-    # ZeRO-1 and ZeRO-2 copy their part of the weights even when those are fp32.
+    # DeepSpeed's ZeRO-1 and ZeRO-2 keep a master copy of their partition even if the weights are already fp32.
     masters = (precision.master_weights and width < 4) or (deepspeed and (zero in (1, 2) or spec.optimizer.offload))
     moment_width = 4 if masters else max(width, 2)
     matrix_fraction = 1.0 if lora else layers * (sizes.dense_matrices + sizes.experts) / max(trainable, 1)
@@ -71,7 +72,7 @@ def stage_state(spec: Spec, sizes: DeviceParameters, layers: int, first: bool, l
     optimizer = shard * (4 * masters + per_parameter)
 
     at_update = gradients = gradient_width * (partition if zero >= 2 else trainable)
-    if deepspeed and zero == 1 and gradient_width > width:  # the 16-bit gradients stay beside their fp32 sums
+    if deepspeed and zero == 1 and gradient_width > width:  # 16-bit gradients are kept alongside the fp32 accumulators
         at_update = gradients = gradients + width * trainable
     elif deepspeed and zero == 1:
         at_update = gradient_width * partition
@@ -82,12 +83,14 @@ def stage_state(spec: Spec, sizes: DeviceParameters, layers: int, first: bool, l
 
 
 def _offloaded(spec: Spec, state: ModelState, sizes: DeviceParameters, width: int, gradient_width: int) -> ModelState:
+    """Return ``state`` with the optimizer, and any gradients and parameters that follow it, moved to the host."""
     zero, lora = spec.parallelism.zero_level, spec.model.lora
-    # kept apart from the masters' own fp32 gradients
+    # Whether gradients accumulate in a buffer separate from the master weights' fp32 gradients.
     separate_accumulator = zero == 3 or (zero == 2 and spec.micro_batches > 1)
     staging = weight_return_buffer = 0.0
     if uses_deepspeed(spec) and zero < 3:
-        # Gradients leave through a buffer on each side, as large as the largest, and new weights return through one.
+        # Gradients are offloaded through a buffer on the device and another on the host, each the size of the largest
+        # gradient. Updated weights return through a third buffer, on the host.
         staging = width * (lora.rank * spec.model.inter_sz if lora else max(sizes.largest, sizes.token_embedding))
         weight_return_buffer = width * state.shard_count
     on_host = state.parameters * spec.optimizer.offload_params

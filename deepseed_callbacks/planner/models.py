@@ -1,4 +1,4 @@
-"""The ``model`` section: a preset, a Hugging Face config or sizes by hand, with its experts and adapters."""
+"""Parses the ``model`` section: a preset, a Hugging Face config or explicit sizes, with MoE and LoRA settings."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _PRESET_NAMES = {normalised_name(name): name for name in PRESETS} | {
 }
 
 MATRICES = ("q", "k", "v", "o", "gate", "up", "down")
-# What PEFT's target_modules may hold → the matrices meant.
+# A name in PEFT's target_modules → the matrices that it refers to.
 TARGETS: dict[str, tuple[str, ...]] = {
     **{name + suffix: (name,) for name in MATRICES for suffix in ("", "_proj")},
     **dict.fromkeys(("all-linear", "all"), MATRICES),
@@ -42,7 +42,10 @@ TARGETS: dict[str, tuple[str, ...]] = {
 
 
 def target_name(name: str) -> str:
-    """The LoRA target for a module. GPT-2 and BERT give one name to several, which only their paths tell apart."""
+    """Return the `TARGETS` key for a module's qualified name.
+
+    GPT-2 and BERT use one name ("c_proj", "dense") for several matrices, which only the path distinguishes.
+    """
     path, _, leaf = name.rpartition(".")
     if leaf not in ("dense", "c_proj"):
         return leaf
@@ -54,7 +57,7 @@ def preset_name(spelling: str) -> str | None:
 
 
 def model_section(given: Any, section_of_key: Mapping[str, str] | None = None) -> Section:
-    """A bare name stands for a preset, or else for a Hugging Face model."""
+    """Wrap the ``model`` value in a `Section`. A bare string is a preset name, a hub id or a path."""
     if isinstance(given, str | os.PathLike):
         name = str(given).strip()
         is_hf = not preset_name(name) and ("/" in name or name.endswith(".json") or os.path.exists(name))
@@ -63,7 +66,7 @@ def model_section(given: Any, section_of_key: Mapping[str, str] | None = None) -
 
 
 def source_config(section: Section) -> tuple[str, dict[str, Any]] | None:
-    """The name and the Hugging Face config of the model, unless it is given by hand."""
+    """Return the model's name and Hugging Face config, or None if the model is given by explicit sizes."""
     if "preset" in section and "hf" in section:
         raise PlanError("model.preset and model.hf are both given. Remove one.")
     if "hf" in section:
@@ -81,6 +84,10 @@ def source_config(section: Section) -> tuple[str, dict[str, Any]] | None:
 
 
 def read_model(section: Section, seqlen: int, adapter_dtype: str) -> Model:
+    """Parse the model. Explicit fields override those of the preset or Hugging Face config.
+
+    ``seqlen`` is the default number of learned positions, and ``adapter_dtype`` the default dtype of LoRA adapters.
+    """
     experts = _subsection(section, "moe", Moe)
     if source := source_config(section):
         hf_fields = model_fields(source[1], source[0])
@@ -135,6 +142,7 @@ def read_model(section: Section, seqlen: int, adapter_dtype: str) -> Model:
 
 
 def _subsection(section: Section, key: str, kind: type) -> Section | None:
+    """Return the nested ``moe`` or ``lora`` section, or None if it is absent or false."""
     given = section.values.get(key)
     if given is None or given is False:
         return None
@@ -148,7 +156,8 @@ def _read_moe(section: Section, inter: int) -> Moe:
         experts_per_token=section.integer("experts_per_token", maximum=experts),
         expert_inter_sz=section.integer("expert_inter_sz", inter),
         capacity_factor=section.positive_float("capacity_factor", 1.0),
-        moe_frequency=min(frequency, 1 / frequency),  # Megatron's 2 and a share of 0.5 both mean every other layer
+        # A period of 2 (as in Megatron) and a fraction of 0.5 both mean every second layer.
+        moe_frequency=min(frequency, 1 / frequency),
         shared_inter_sz=section.integer("shared_inter_sz", 0, minimum=0),
     )
 
@@ -157,7 +166,8 @@ def _read_lora(section: Section, glu: bool, causal: bool, fused_qkv: bool, dtype
     targeted: set[str] = set()
     for spelling in to_list(section.values.get("targets", "all-linear")):
         name = to_choice(spelling, section.field("targets"), TARGETS)
-        targeted.update(("o", "up", "down") if name == "dense" and not causal else TARGETS[name])  # BERT has three
+        # In BERT, three matrices are named "dense".
+        targeted.update(("o", "up", "down") if name == "dense" and not causal else TARGETS[name])
     if fused_qkv and targeted & {"q", "k", "v"}:
         targeted |= {"q", "k", "v"}
     targets = tuple(name for name in MATRICES if name in targeted and (glu or name != "gate"))

@@ -1,4 +1,7 @@
-"""How long collectives take. Ranks are ordered tp, cp, dp, pp, so that tensor parallelism stays inside a node."""
+"""Estimates the time of collectives.
+
+Ranks are assumed to be ordered tp, cp, dp, pp, so that tensor parallelism stays inside a node.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +9,12 @@ import math
 
 from .spec import Hardware
 
-_EFFICIENCY = 0.8  # the share of a link's rate that a collective reaches
-_INTRA_LATENCY_S, _INTER_LATENCY_S = 5e-6, 15e-6  # for each doubling of a group
+_EFFICIENCY = 0.8  # the fraction of a link's bandwidth that a collective reaches
+_INTRA_LATENCY_S, _INTER_LATENCY_S = 5e-6, 15e-6  # per doubling of the group size
 
 
 class Network:
-    """A group has ``size`` ranks, ``stride`` apart."""
+    """The communication cost model of a cluster. In each method, a group has ``size`` ranks, ``stride`` apart."""
 
     def __init__(self, hardware: Hardware) -> None:
         self._per_node = hardware.devices_per_node
@@ -19,22 +22,25 @@ class Network:
         self._inter_bytes_s = _EFFICIENCY * hardware.inter_node_gbit_s_per_device * 1e9 / 8
 
     def _ranks_on_node(self, size: int, stride: int) -> int:
-        """The ranks of a group that share a node."""
+        """The number of a group's ranks that are on the same node."""
         return max(1, min(size, self._per_node // stride))
 
     def all_gather_s(self, nbytes: float, size: int, stride: int) -> float:
-        """An all-gather or a reduce-scatter, of ``nbytes`` in all. An all-reduce is one of each."""
+        """Seconds for an all-gather or reduce-scatter of ``nbytes`` in total. An all-reduce is one of each."""
         if size == 1 or not nbytes:
             return 0.0
         on_node = self._ranks_on_node(size, stride)
         if on_node == size:
             return nbytes * (size - 1) / size / self._intra_bytes_s + _INTRA_LATENCY_S * math.log2(size)
-        # parallel rings leave a node by all of the group's cards
+        # Parallel rings use the NICs of all of the group's ranks on a node.
         rate = min(self._intra_bytes_s, on_node * self._inter_bytes_s)
         return nbytes * (size - 1) / size / rate + _INTER_LATENCY_S * math.log2(size)
 
     def all_to_all_s(self, nbytes: float, size: int, stride: int, copies: int = 1) -> float:
-        """An all-to-all, of ``nbytes`` from each rank. Of ``copies`` of one token, only one crosses to each node."""
+        """Seconds for an all-to-all in which each rank sends ``nbytes``.
+
+        ``copies`` is the number of copies of each token that are deduplicated: at most one crosses to each node.
+        """
         if size == 1:
             return 0.0
         on_node = self._ranks_on_node(size, stride)
@@ -43,7 +49,7 @@ class Network:
         return nbytes * max((1 - 1 / on_node) / self._intra_bytes_s, crossing / self._inter_bytes_s) + latency
 
     def send_s(self, nbytes: float, size: int, stride: int) -> float:
-        """To the next rank, over the slowest hop in the group."""
+        """Seconds to send ``nbytes`` to the next rank, over the slowest link in the group."""
         if self._ranks_on_node(size, stride) == size:
             return nbytes / self._intra_bytes_s + _INTRA_LATENCY_S
         return nbytes / self._inter_bytes_s + _INTER_LATENCY_S

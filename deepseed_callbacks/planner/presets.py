@@ -1,4 +1,4 @@
-"""Well-known models, as the fields of their Hugging Face ``config.json`` that bear on size."""
+"""Well-known models, given as the fields of their Hugging Face ``config.json`` that affect memory and FLOPs."""
 
 from __future__ import annotations
 

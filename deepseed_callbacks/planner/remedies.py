@@ -1,4 +1,4 @@
-"""The smallest changes that make a job fit."""
+"""Suggests the smallest configuration changes that make a job fit in memory."""
 
 from __future__ import annotations
 
@@ -14,14 +14,16 @@ from .layouts import layout_choices
 from .result import Plan, plan
 from .spec import Spec
 
-_MAX_FIELDS = 3  # that are tried in every combination
-_MAX_VALUES = 4  # of one field
+_MAX_FIELDS = 3  # all combinations of up to this many fields are tried
+_MAX_VALUES = 4  # values tried for each parallel degree
 _DEVICES = "hardware.num_devices"
 
 
 @dataclass(frozen=True)
 class Remedy:
-    changes: dict[str, Any]  # by dotted field
+    """A set of configuration changes that makes the job fit, with the resulting plan."""
+
+    changes: dict[str, Any]  # new values by dotted field name, such as "parallelism.tp"
     plan: Plan
 
     def to_dict(self) -> dict[str, Any]:
@@ -31,7 +33,10 @@ class Remedy:
 
 
 def _memory_saving_settings(spec: Spec) -> dict[str, list[Any]]:
-    """What saves memory and leaves the model, the batch and the update as they are, from the mildest value."""
+    """Candidate values for each field that saves memory, ordered from the smallest change to the largest.
+
+    None of these fields changes the model, the global batch or the optimizer update.
+    """
     layout, performance, valid = spec.parallelism, spec.performance, layout_choices(spec)
     smaller = [size for size in reversed(valid["microbatch_sz"]) if size < spec.data.microbatch_sz]
     settings: dict[str, list[Any]] = {
@@ -41,7 +46,7 @@ def _memory_saving_settings(spec: Spec) -> dict[str, list[Any]]:
         "performance.activation_checkpointing_type": ["full"] * (performance.activation_checkpointing_type != "full"),
         "performance.chunked_loss": [True] * (not performance.chunked_loss),
     }
-    # The Trainer's users do not reach for model parallelism, unless they have already.
+    # Hugging Face Trainer users rarely want model parallelism, so suggest it only if they already use it.
     if performance.framework != "transformers" or layout.dp < spec.hardware.num_devices or layout.ep > 1:
         for key in ("tp", "pp", "ep", "cp"):
             settings[f"parallelism.{key}"] = [n for n in valid[key] if n > getattr(layout, key)][:_MAX_VALUES]
@@ -49,31 +54,36 @@ def _memory_saving_settings(spec: Spec) -> dict[str, list[Any]]:
 
 
 class _ChangeTester:
+    """Plans variations of one configuration to find those that fit."""
+
     def __init__(self, config: Any) -> None:
         self.spec = read_spec(config)
         explicit = explicit_settings(config)
-        # The model is read once. Its adapters stay as typed, since their default type follows the ZeRO stage.
+        # Resolve the model once, so that trials do not read its config.json again. The LoRA settings stay as the user
+        # gave them, because the adapters' default dtype depends on the ZeRO stage.
         explicit["model"] = to_config(self.spec.model) | {"lora": explicit["model"].get("lora")}
         self._config = with_changes(explicit, {"parallelism.dp": None})
 
     def attempt(self, changes: Mapping[str, Any]) -> Remedy | None:
+        """Plan the job with ``changes``. Return None if the result is invalid or does not fit."""
         extra: dict[str, Any] = {"parallelism.layers_per_stage": None} if "parallelism.pp" in changes else {}
         if "data.microbatch_sz" in changes:
             extra["data.gbs"] = self.spec.data.gbs
-        if _DEVICES in changes:  # each device keeps its share of the batch
+        if _DEVICES in changes:  # keep the batch per device constant
             extra["data.gbs"] = self.spec.data.gbs * changes[_DEVICES] // self.spec.hardware.num_devices
         try:
             found = plan(with_changes(self._config, {**changes, **extra}))
-        except PlanError:  # these changes do not go together
+        except PlanError:  # this combination of changes is invalid
             return None
         return Remedy(dict(changes), found) if found.fits else None
 
     def first_that_fits(self, settings: Mapping[str, list[Any]]) -> Remedy | None:
+        """Try every combination of the values in ``settings``, in order, and return the first that fits."""
         combinations = (dict(zip(settings, values, strict=True)) for values in itertools.product(*settings.values()))
         return next(filter(None, map(self.attempt, combinations)), None)
 
     def without_unneeded(self, changes: Mapping[str, Any]) -> Remedy | None:
-        """Without each change that it can do without."""
+        """Drop each change that the job still fits without. Return None if all of ``changes`` are not enough."""
         found = self.attempt(changes)
         for field in changes if found else ():
             assert found is not None
@@ -82,7 +92,11 @@ class _ChangeTester:
 
 
 def remedies(config: Any, limit: int = 3) -> list[Remedy]:
-    """Ways to fit that change the fewest fields, fastest first. Larger steps come only when settings are not enough."""
+    """Return up to ``limit`` ways to make the job fit that change the fewest fields, fastest first.
+
+    Changes to the optimizer, hardware, model or data are suggested only if the memory-saving settings are not enough.
+    Those are ordered by the number of fields that they change.
+    """
     tester = _ChangeTester(config)
     settings = _memory_saving_settings(tester.spec)
     for count in range(1, _MAX_FIELDS + 1):
@@ -105,7 +119,7 @@ def remedies(config: Any, limit: int = 3) -> list[Remedy]:
 
 
 def _larger_changes(tester: _ChangeTester) -> Iterator[list[dict[str, Any]]]:
-    """Changes to the optimizer, the hardware, the model or the data, each from its mildest."""
+    """Yield lists of alternative changes to the optimizer, model, hardware or data, smallest change first."""
     spec = tester.spec
     if spec.optimizer.optimizer_type == "adam":
         yield [{"optimizer.optimizer_type": "adam8bit"}]

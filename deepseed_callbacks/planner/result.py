@@ -1,4 +1,4 @@
-"""A plan: what one configuration needs and how fast it runs."""
+"""`Plan`, the predicted memory and speed of one configuration, and `plan`, which computes it."""
 
 from __future__ import annotations
 
@@ -13,18 +13,19 @@ from .spec import Spec
 from .speed import speed_unavailable_reason, step_time
 from .weights import flops_per_token, parameter_counts
 
-# One published MoE layout got 77% faster between two releases of its framework, and those runs had their routing
-# forced to be even. So a real step is more often slower than faster.
+# Factors on an MoE's predicted step time that give its likely range. One published MoE layout got 77% faster between
+# two releases of its framework, and those runs forced the routing to be balanced. So a real step is more likely to be
+# slower than predicted than faster.
 _MOE_STEP_TIME_RANGE = (0.75, 1.8)
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The speed figures are None for a device whose speed is not known."""
+    """The predicted memory and speed of a training job. The speed figures are None if the device's speed is unknown."""
 
     spec: Spec
-    memory: Memory  # of the fullest device
-    time: dict[str, float] | None  # seconds by cause
+    memory: Memory  # of the device with the highest peak
+    time: dict[str, float] | None  # the step time in seconds, by component ("compute", "tp_comm", ...)
 
     @property
     def parameters(self) -> int:
@@ -40,7 +41,7 @@ class Plan:
 
     @property
     def step_s_range(self) -> tuple[float, float] | None:
-        """Where a mixture of experts' step is likely to fall."""
+        """The likely range of the step time of a mixture-of-experts model. None for a dense model."""
         step = self.step_s
         return (
             (step * _MOE_STEP_TIME_RANGE[0], step * _MOE_STEP_TIME_RANGE[1]) if step and self.spec.model.moe else None
@@ -58,7 +59,7 @@ class Plan:
 
     @property
     def mfu(self) -> float | None:
-        """As the monitor counts it, which for fp8 is against the 16-bit peak."""
+        """Model FLOPs utilisation, as the monitor defines it. For fp8 it is relative to the 16-bit peak."""
         spec, rate, device = self.spec, self.tokens_per_s, lookup_device(self.spec.hardware.device)
         if rate is None or device is None:
             return None
@@ -94,7 +95,7 @@ def evaluate(spec: Spec) -> Plan:
 
 
 def plan(config: Any) -> Plan:
-    """The memory and the speed of a training job, or a `ValueError` that names the field to mend.
+    """Predict a training job's memory and speed. An invalid configuration raises a `ValueError` that names the field.
 
     >>> plan({"model": {"preset": "gpt2"}, "data": {"seqlen": 1024}, "hardware": {"device": "T4"}}).fits
     True

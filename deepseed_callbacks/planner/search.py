@@ -1,4 +1,4 @@
-"""The fastest layouts of a job that fit."""
+"""Searches for a job's fastest parallel layouts that fit in memory."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from .section import to_choice, to_int, to_list, to_number
 from .spec import OPTIONS, Data, Parallelism, Spec
 from .speed import speed_unavailable_reason, step_time
 
-MAX_LAYOUTS = 50_000
-_CHECKPOINTING = OPTIONS["performance.activation_checkpointing_type"]  # from the fastest to the leanest
+MAX_LAYOUTS = 50_000  # larger searches are refused, to bound the run time
+_CHECKPOINTING = OPTIONS["performance.activation_checkpointing_type"]  # ordered from least to most recomputation
 _VIRTUAL_STAGES = (1, 2, 4)
 _SEARCHED = ("tp", "pp", "cp", "dp", "ep", "etp", "vpp", "layers_per_stage")
 
@@ -36,10 +36,11 @@ def search_plans(
     zero_levels: Iterable[int] | int | None = None,
     memory_fraction: float = 0.95,
 ) -> list[Plan]:
-    """The ``top_k`` fastest plans whose peak is within ``memory_fraction`` of the device, fastest first.
+    """Return the ``top_k`` fastest plans whose peak is within ``memory_fraction`` of the capacity, fastest first.
 
-    The model, the hardware, the precision and the global batch stay as they are. ``checkpointing`` is the kinds to try,
-    by default all. ``zero_levels`` is the stages to try, by default all, unless the configuration sets one.
+    The model, hardware, precision and global batch are not varied. ``checkpointing`` lists the kinds of activation
+    checkpointing to try, by default all. ``zero_levels`` lists the ZeRO stages to try, by default all, unless the
+    configuration sets one.
     """
     top_k, fraction = to_int(top_k, "top_k"), to_number(memory_fraction, "memory_fraction")
     if not 0 < fraction <= 1:
@@ -57,7 +58,7 @@ def search_plans(
     if reason := speed_unavailable_reason(jobs[0]):
         raise PlanError(f"hardware.device: a search ranks layouts by speed. {reason} Name a listed device.")
     if jobs[0].performance.attention == "flash" and "none" in kinds and "selective" in kinds:
-        kinds.remove("selective")  # the same plan: fused attention keeps no scores
+        kinds.remove("selective")  # same as "none", because fused attention saves no scores
 
     all_candidates = ((job, layout, micro) for job in jobs for layout, micro in _layouts(job, limits))
     candidates = list(itertools.islice(all_candidates, MAX_LAYOUTS + 1))
@@ -70,7 +71,10 @@ def search_plans(
 
 
 def _specs_by_zero_level(config: Any, zero_levels: Iterable[int] | int | None) -> list[Spec]:
-    """The configuration at each ZeRO stage, with no layout. The default global batch is a micro batch a device."""
+    """Return one `Spec` for each ZeRO stage to try, with the parallel degrees reset.
+
+    The global batch therefore defaults to one micro-batch per device.
+    """
     without_layout = with_changes(config, {f"parallelism.{key}": None for key in _SEARCHED})
     configured = read_spec(without_layout)
     if zero_levels is None:
@@ -84,6 +88,7 @@ def _specs_by_zero_level(config: Any, zero_levels: Iterable[int] | int | None) -
 
 
 def _layouts(job: Spec, limits: dict[str, int]) -> Iterator[tuple[Parallelism, int]]:
+    """Yield every valid pair of layout and micro-batch size within ``limits``."""
     model, devices, gbs = job.model, job.hardware.num_devices, job.data.gbs
 
     def divisors_within_limit(name: str, total: int) -> Iterator[int]:
@@ -107,13 +112,14 @@ def _layouts(job: Spec, limits: dict[str, int]) -> Iterator[tuple[Parallelism, i
                     if vpp <= model.n_layers // pp:
                         layout = replace(job.parallelism, tp=tp, pp=pp, cp=cp, dp=dp, ep=ep, etp=etp, vpp=vpp)
                         for micro in divisors_within_limit("microbatch_sz", gbs // dp):
-                            if vpp == 1 or (gbs // dp // micro) % pp == 0:  # as interleaved schedules demand
+                            if vpp == 1 or (gbs // dp // micro) % pp == 0:  # required by interleaved schedules
                                 yield layout, micro
 
 
 def _fastest(
     candidates: list[tuple[Spec, Parallelism, int]], kinds: list[str], fraction: float, top_k: int
 ) -> list[Plan]:
+    """Return the ``top_k`` fastest candidates whose peak is within ``fraction`` of the device's capacity."""
     best: list[tuple[float, int, Plan]] = []  # a heap with the slowest on top
     performance_by_kind = {
         kind: replace(candidates[0][0].performance, activation_checkpointing_type=kind) for kind in kinds if candidates
@@ -126,7 +132,7 @@ def _fastest(
             time = step_time(spec) or {}
             step_s = sum(time.values())
             if len(best) == top_k and step_s >= -best[0][0]:
-                break  # the later kinds only recompute more
+                break  # the remaining kinds recompute more, so they are slower still
             memory = peak_device_memory(spec)
             if memory.peak_bytes <= fraction * memory.capacity_bytes:
                 push = heapq.heappush if len(best) < top_k else heapq.heappushpop

@@ -1,4 +1,4 @@
-"""Reading one section of a configuration, with keys and values as people type them."""
+"""Parses one section of a configuration, accepting the common variations in how people spell keys and values."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ..core.suggest import suggest
 from .errors import PlanError
 from .spec import OPTIONS
 
-MAX_VALUE = 2**32  # above any real size, and small enough to list its divisors at once
+MAX_VALUE = 2**32  # above any real size, and small enough that listing its divisors is fast
 _SUFFIXES = {"": 1, "k": 1024, "m": 1024**2}
 _NUMBER = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([km]?)")
 _THOUSANDS_GROUPED = re.compile(r"[1-9]\d{0,2}(?:[,_\s]\d{3})+")
@@ -35,11 +35,12 @@ _SYNONYMS = {
 
 @lru_cache(maxsize=1024)
 def normalised_name(name: str) -> str:
-    """A name without the letter case and the separators that people vary."""
+    """Lower-case a name and remove spaces, hyphens and underscores, so that spelling variants compare equal."""
     return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name).lower())
 
 
 def to_number(value: Any, field: str) -> float:
+    """Parse a number such as 8, "1,024", "1e3" or "8k" (8,192). ``field`` names it in error messages."""
     number = math.nan
     if isinstance(value, str):
         text = value.strip().lower()
@@ -54,6 +55,7 @@ def to_number(value: Any, field: str) -> float:
 
 
 def to_int(value: Any, field: str, minimum: int = 1, maximum: int = MAX_VALUE) -> int:
+    """Parse an integer from ``minimum`` to ``maximum``, in any form that `to_number` accepts."""
     if isinstance(value, str) and re.fullmatch(r"\s*[1-9]\d{0,2}\.000\s*", value):
         raise PlanError(f"{field} is {value!r}, where the point may mark thousands. Write it without one.")
     number = value if type(value) is int else to_number(value, field)
@@ -66,6 +68,7 @@ def to_int(value: Any, field: str, minimum: int = 1, maximum: int = MAX_VALUE) -
 
 
 def to_choice(value: Any, field: str, choices: Iterable[str]) -> str:
+    """Return the item of ``choices`` that ``value`` names, allowing for spelling variants and synonyms."""
     known = {normalised_name(choice): choice for choice in choices}
     name = normalised_name(str(value))
     found = known.get(name) or known.get(_SYNONYMS.get(name, ""))
@@ -75,13 +78,18 @@ def to_choice(value: Any, field: str, choices: Iterable[str]) -> str:
 
 
 def to_list(value: Any) -> list[Any]:
+    """Convert a collection, a string separated by commas or spaces, or a single value to a list."""
     if isinstance(value, str):
         return value.replace(",", " ").split()
     return list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
 
 
 class Section:
-    """A mapping whose keys have been checked. A null value counts as left out."""
+    """One section of a configuration, with validated keys and typed getters. A null value counts as absent.
+
+    ``path`` is the section's dotted name and ``keys`` are its allowed keys. ``section_of_key`` maps the keys of other
+    sections to those sections, so that an error can say where a misplaced key belongs.
+    """
 
     def __init__(
         self, path: str, given: Any, keys: Iterable[str], section_of_key: Mapping[str, str] | None = None
@@ -109,9 +117,11 @@ class Section:
         return key in self.values
 
     def field(self, key: str) -> str:
+        """The dotted name of ``key``, for error messages."""
         return f"{self.path}.{key}" if self.path else key
 
     def integer(self, key: str, default: int | None = None, minimum: int = 1, maximum: int = MAX_VALUE) -> int:
+        """Read an integer. The key is required if ``default`` is None."""
         if key in self.values:
             return to_int(self.values[key], self.field(key), minimum, maximum)
         if default is None:
@@ -137,7 +147,7 @@ class Section:
         return found
 
     def dropout_enabled(self, key: str, default: bool) -> bool:
-        """Whether a dropout is on, given as a flag or as its probability."""
+        """Read whether dropout is on. The value may be a flag or a probability."""
         with suppress(PlanError):
             if 0 <= (probability := to_number(self.values.get(key), key)) < 1:
                 return probability > 0

@@ -1,12 +1,12 @@
-"""A configuration with every field filled in. The names are those of the configuration file."""
+"""Dataclasses for a parsed configuration with every default filled in. Fields are named as in the config file."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-DTYPE_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "fp8": 1}  # bytes
+DTYPE_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "fp8": 1}  # per element
 
-OPTIONS: dict[str, tuple[str, ...]] = {
+OPTIONS: dict[str, tuple[str, ...]] = {  # the allowed values of each multiple-choice field
     "model.norm": ("rms", "layer"),
     "model.bias": ("none", "qkv", "attention", "all"),
     "model.activation": ("silu", "gelu", "gelu_new", "relu"),
@@ -27,25 +27,31 @@ OPTIONS: dict[str, tuple[str, ...]] = {
 
 @dataclass(frozen=True, slots=True)
 class Moe:
+    """The ``model.moe`` section: mixture-of-experts settings."""
+
     n_experts: int
     experts_per_token: int
     expert_inter_sz: int
-    capacity_factor: float  # the tokens that an expert has room for, over its even share
-    moe_frequency: float  # the share of layers that have experts
-    shared_inter_sz: int  # of the dense MLP that every token also passes through
+    capacity_factor: float  # an expert's token capacity, relative to an even split of the tokens
+    moe_frequency: float  # the fraction of layers that have experts
+    shared_inter_sz: int  # intermediate size of the shared expert, a dense MLP that every token passes through
 
 
 @dataclass(frozen=True, slots=True)
 class Lora:
+    """The ``model.lora`` section: LoRA adapter settings."""
+
     rank: int
     targets: tuple[str, ...]
     dropout: bool
     dtype: str  # of the adapters
-    quantize: str  # how the blocks' frozen matrices are stored
+    quantize: str  # the storage format of the layers' frozen matrices
 
 
 @dataclass(frozen=True, slots=True)
 class Model:
+    """The ``model`` section: the transformer's architecture."""
+
     name: str
     n_layers: int
     hidden_sz: int
@@ -61,14 +67,14 @@ class Model:
     attention_dropout: bool
     causal: bool
     norm: str
-    norms_per_layer: int  # 1 where attention and the MLP run side by side
+    norms_per_layer: int  # 1 if attention and the MLP run in parallel, as in GPT-J
     qk_norm: str
     bias: str
-    activation: str  # gelu_new is the tanh formula, written out as eight operations
+    activation: str  # gelu_new is the tanh approximation, implemented as eight separate ops
     fused_qkv: bool
-    n_positions: int  # the rows of learned tables of positions and token types
+    n_positions: int  # total rows of the learned position and token-type embeddings
     sliding_window: int
-    sliding_layers: int
+    sliding_layers: int  # the number of layers that use the sliding window
     head: str
     head_bias: bool
     moe: Moe | None
@@ -84,19 +90,23 @@ class Model:
 
     @property
     def moe_share(self) -> float:
-        """The share of layers with experts, as a whole number of layers makes it."""
+        """The fraction of layers that have experts, after rounding to a whole number of layers."""
         return max(1, round(self.n_layers * self.moe.moe_frequency)) / self.n_layers if self.moe else 0.0
 
 
 @dataclass(frozen=True, slots=True)
 class Data:
-    gbs: int  # sequences in a step, over all devices
+    """The ``data`` section: batch sizes and sequence length."""
+
+    gbs: int  # global batch size: sequences per step, over all devices
     seqlen: int
     microbatch_sz: int
 
 
 @dataclass(frozen=True, slots=True)
 class Hardware:
+    """The ``hardware`` section: the devices and their interconnect."""
+
     node_type: str | None
     device: str
     num_devices: int
@@ -109,6 +119,8 @@ class Hardware:
 
 @dataclass(frozen=True, slots=True)
 class Precision:
+    """The ``precision`` section: the dtypes of compute, parameters, gradients and gradient reduction."""
+
     compute: str
     params: str
     grads: str
@@ -118,23 +130,27 @@ class Precision:
 
     @property
     def width(self) -> int:
-        """The bytes of an activation. With fp8 only the matmuls' inputs are narrower."""
+        """Bytes per activation element. With fp8 this is still 2, because only matmul inputs are cast to 8 bits."""
         return max(DTYPE_BYTES[self.compute], 2)
 
 
 @dataclass(frozen=True, slots=True)
 class Performance:
+    """The ``performance`` section: the framework, and the options that trade speed for memory."""
+
     activation_checkpointing_type: str
     attention: str
     compile: bool
     chunked_loss: bool
     offload_activations: bool
     framework: str
-    deepspeed: bool | None  # None leaves it to `frameworks.uses_deepspeed`
+    deepspeed: bool | None  # None lets `frameworks.uses_deepspeed` infer it
 
 
 @dataclass(frozen=True, slots=True)
 class Optimizer:
+    """The ``optimizer`` section: the optimizer and what is offloaded to the host."""
+
     optimizer_type: str
     offload: bool
     offload_params: bool
@@ -143,14 +159,16 @@ class Optimizer:
 
 @dataclass(frozen=True, slots=True)
 class Parallelism:
-    tp: int
-    pp: int
-    cp: int
-    dp: int
-    ep: int
-    etp: int
-    vpp: int
-    sp: bool
+    """The ``parallelism`` section, also called the layout."""
+
+    tp: int  # tensor-parallel size
+    pp: int  # pipeline stages
+    cp: int  # context-parallel size
+    dp: int  # data-parallel size
+    ep: int  # expert-parallel size
+    etp: int  # tensor-parallel size within each expert
+    vpp: int  # virtual (interleaved) stages per pipeline stage
+    sp: bool  # sequence parallelism
     zero_level: int
     n_param_buckets: int
     bucket_sz: int | None  # DeepSpeed's reduce_bucket_size, in elements
@@ -158,16 +176,19 @@ class Parallelism:
 
     @property
     def replicas(self) -> int:
-        """The devices that hold the same dense weights, which ZeRO shards them over."""
+        """The number of devices that hold the same non-expert weights. ZeRO shards over these devices."""
         return self.dp * self.cp
 
     @property
     def expert_replicas(self) -> int:
+        """The number of devices that hold the same expert weights."""
         return self.dp * self.cp * self.tp // (self.ep * self.etp)
 
 
 @dataclass(frozen=True, slots=True)
 class Spec:
+    """A complete parsed configuration."""
+
     model: Model
     data: Data
     hardware: Hardware
@@ -178,9 +199,10 @@ class Spec:
 
     @property
     def micro_batches(self) -> int:
+        """Micro-batches per step on each data-parallel rank: the gradient accumulation steps."""
         return self.data.gbs // (self.parallelism.dp * self.data.microbatch_sz)
 
     @property
     def tokens(self) -> float:
-        """In one micro-batch on one device."""
+        """Tokens in one micro-batch on one device."""
         return self.data.microbatch_sz * self.data.seqlen / self.parallelism.cp

@@ -1,4 +1,4 @@
-"""A step's time by cause, on the slowest pipeline stage."""
+"""Estimates the step time of the slowest pipeline stage, split into compute, communication and other components."""
 
 from __future__ import annotations
 
@@ -13,26 +13,33 @@ from .network import Network
 from .spec import DTYPE_BYTES, Spec
 from .weights import DeviceParameters, device_parameters
 
-_BACKWARD_FRACTION = 2 / 3
-_CPU_ADAM_PARAMS_PER_S = 5e8  # parameters a second for DeepSpeed's CPU Adam, on the few cores that each device has
-_NEWTON_SCHULZ_FLOPS = 30  # Muon's five rounds of three matmuls, for each weight and row of its matrix
+_BACKWARD_FRACTION = 2 / 3  # of a micro-batch's time; backward takes twice as long as forward
+_CPU_ADAM_PARAMS_PER_S = 5e8  # DeepSpeed's CPU Adam, on the few cores available per device
+_NEWTON_SCHULZ_FLOPS = 30  # per weight and matrix row, for Muon's five iterations of three matmuls
 
 
 def _tp_comm_s(spec: Spec, network: Network, layer: ComputeTimes) -> float:
-    """Two all-reduces in a layer's forward and two in its backward. Under sequence parallelism, the same bytes."""
+    """Exposed tensor-parallel communication time per layer and micro-batch.
+
+    A layer does two all-reduces in forward and two in backward. Sequence parallelism moves the same number of bytes.
+    """
     model, layout = spec.model, spec.parallelism
     passes = 3 if spec.performance.activation_checkpointing_type == "full" else 2
     blocks = min(model.norms_per_layer, 2)
     total = (
         2 * blocks * passes * network.all_gather_s(spec.tokens * model.hidden_sz * spec.precision.width, layout.tp, 1)
     )
-    if FRAMEWORKS[spec.performance.framework].transformer_engine:  # in backward they run beside the weight's gradient
+    # The backward collectives overlap with the weight-gradient matmuls.
+    if FRAMEWORKS[spec.performance.framework].transformer_engine:
         total -= min(total / passes, layer.layer_s / 3)
     return total
 
 
 def _cp_comm_s(spec: Spec, network: Network, layer: ComputeTimes, constants: Constants) -> float:
-    """Keys and values go round a ring in forward, and again with their gradients in backward."""
+    """Exposed context-parallel communication time per layer and micro-batch.
+
+    Keys and values travel around a ring in forward, and again with their gradients in backward.
+    """
     model, layout = spec.model, spec.parallelism
     if layout.cp == 1:
         return 0.0
@@ -45,7 +52,10 @@ def _cp_comm_s(spec: Spec, network: Network, layer: ComputeTimes, constants: Con
 
 
 def _ep_comm_s(spec: Spec, network: Network) -> float:
-    """Tokens go to their experts and come back, in forward and in backward."""
+    """Expert-parallel communication time per layer and micro-batch.
+
+    Tokens are dispatched to their experts and combined again, in both forward and backward.
+    """
     model, layout = spec.model, spec.parallelism
     if model.moe is None:
         return 0.0
@@ -62,7 +72,10 @@ def _ep_comm_s(spec: Spec, network: Network) -> float:
 def _dp_comm_s(
     spec: Spec, network: Network, state: ModelState, sizes: DeviceParameters, layers: int, micro_batch_s: float
 ) -> float:
-    """What the compute of a micro-batch, ``batch_s``, does not hide of gathering weights and reducing gradients."""
+    """Exposed data-parallel communication time per step, for gathering weights and reducing gradients.
+
+    ``micro_batch_s`` is the stage's time for one micro-batch, which the communication can overlap with.
+    """
     layout, precision, lora = spec.parallelism, spec.precision, spec.model.lora
 
     def collective_s(count: float, experts: float, width: int) -> float:
@@ -70,6 +83,7 @@ def _dp_comm_s(
         return dense + network.all_gather_s(experts * width, layout.expert_replicas, layout.ep * layout.etp)
 
     def exposed(total: float, overlappable: float, pieces: float) -> float:
+        """The time that overlap does not hide. At least one of the ``pieces`` is always exposed."""
         return max(total - overlappable, total / pieces)
 
     width = max(DTYPE_BYTES[precision.reduce], DTYPE_BYTES[lora.dtype] if lora else 0)
@@ -80,7 +94,7 @@ def _dp_comm_s(
         if layout.pp > 1:
             return exposed(gather + scatter, micro_batch_s, buckets)
         return spec.micro_batches * exposed(2 * gather + scatter, micro_batch_s, max(layers, 1))
-    if uses_deepspeed(spec):  # by default it overlaps nothing, and ZeRO-2 reduces after every micro-batch
+    if uses_deepspeed(spec):  # by default DeepSpeed overlaps nothing, and ZeRO-2 reduces after every micro-batch
         gather = collective_s(state.trainable_count, state.trainable_expert_count, DTYPE_BYTES[precision.params])
         return 2 * scatter * (spec.micro_batches if layout.zero_level == 2 else 1) + gather * bool(layout.zero_level)
     if layout.zero_level == 0:
@@ -90,14 +104,16 @@ def _dp_comm_s(
 
 
 def _optimizer_s(spec: Spec, device: DeviceSpecs, bandwidth: float, state: ModelState) -> float:
+    """The time of the optimizer step, including host-device copies under offload."""
     if spec.optimizer.offload:
         trips = spec.micro_batches if spec.parallelism.zero_level >= 2 else 1
-        # Between micro-batches the sum of the gradients goes to the host and comes back.
+        # Between micro-batches, the accumulated gradients are copied to the host and back.
         moved = state.shard_count * (4 + spec.precision.width * (2 * trips - 1))
         moved += 2 * spec.micro_batches * state.host_parameters
         return state.shard_count / _CPU_ADAM_PARAMS_PER_S + moved / device.host_bytes_s
     gradients = state.shard_count * DTYPE_BYTES[spec.precision.grads]
-    # State and weights are read and written. Gradients are also measured, clipped and cleared.
+    # Optimizer state and weights are read and written. Gradients also have their norm taken, and are clipped and
+    # zeroed.
     moved = 2 * (state.optimizer + state.shard_count * DTYPE_BYTES[spec.precision.params]) + 5 * gradients
     total = moved * (1 if spec.optimizer.fused else 2.5) / bandwidth
     if spec.optimizer.optimizer_type == "muon":
@@ -116,14 +132,17 @@ def speed_unavailable_reason(spec: Spec) -> str | None:
 
 
 def step_time(spec: Spec, constants: Constants = FITTED) -> dict[str, float] | None:
-    """Seconds by cause, which add up to the step. None where `why_no_speed` has a reason."""
+    """Return the step time in seconds by component, or None if the device's speed is unknown.
+
+    The components sum to the step time. `speed_unavailable_reason` explains a None.
+    """
     device = lookup_device(spec.hardware.device)
     if device is None or speed_unavailable_reason(spec) or not spec.hardware.memory_bw_gbyte_s:
         return None
     layout, batches, layer_counts = spec.parallelism, spec.micro_batches, stage_layers(spec)
     bandwidth, network = spec.hardware.memory_bw_gbyte_s * 1e9, Network(spec.hardware)
     layer, per_token = compute_times(spec, device, bandwidth, constants), activations_per_token(spec)
-    if spec.performance.offload_activations:  # the copies overlap the layer, out and back
+    if spec.performance.offload_activations:  # the copies to and from the host overlap with the layer's compute
         layer_s = max(layer.layer_s, 2 * spec.tokens * per_token.saved / device.host_bytes_s - layer.recompute_s)
     else:
         layer_s = layer.layer_s

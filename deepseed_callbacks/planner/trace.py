@@ -1,4 +1,4 @@
-"""One device's memory, from two training steps of the real Hugging Face model on fake tensors."""
+"""Measures one device's memory by running two training steps of the real Hugging Face model on fake tensors."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _HEADS = {"lm": "CausalLM", "masked_lm": "MaskedLM", "classifier": "SequenceClas
 
 @dataclass(frozen=True)
 class TracedMemory:
-    """Tensors only: a kernel's workspace and the allocator's slack are not seen."""
+    """The memory measured by a trace. Kernel workspaces and allocator overhead are not included."""
 
     parameters_bytes: int
     gradients_bytes: int
@@ -49,7 +49,7 @@ def trace(config: Any) -> TracedMemory:
         raise PlanError("model: a trace runs the model's own code, so it needs model.preset or model.hf.")
     for key in section.values.keys() - {"preset", "hf", "name", "lora", "head", *_SIZES}:
         raise PlanError(f"model.{key} cannot be changed in a trace. Change it in a copy of the config.json.")
-    # The model may be one that the formulas refuse, so the other settings are read beside a stand-in.
+    # The formulas may not support this model, so parse the other settings with a placeholder model.
     placeholder_model = dict.fromkeys(_SIZES, 1) | {"lora": section.values.get("lora")}
     spec = read_spec(sections | {"model": placeholder_model})
     _refuse_untraceable(spec)
@@ -97,6 +97,7 @@ def _refuse_untraceable(spec: Spec) -> None:
 
 @contextmanager
 def _quiet_transformers() -> Iterator[None]:
+    """Silence the warnings of transformers, and disable its detection of packed sequences."""
     from transformers import logging, masking_utils
 
     level = logging.get_verbosity()
@@ -105,12 +106,13 @@ def _quiet_transformers() -> Iterator[None]:
         warnings.simplefilter("ignore")
         logging.set_verbosity_error()
         stack.callback(logging.set_verbosity, level)
-        # It cannot read fake position ids, so it would take the batch for a packed one and build a full mask.
+        # transformers cannot read fake position ids, so it would treat the batch as packed and build a full mask.
         stack.enter_context(mock.patch.object(masking_utils, "find_packed_sequence_indices", lambda _: None))
         yield
 
 
 def _resized(config: dict[str, Any], sizes: dict[str, int]) -> dict[str, Any]:
+    """Return a copy of a Hugging Face config with the planner's ``sizes`` written under that config's own keys."""
     config = dict(config)
     for key, size in sizes.items():
         fallback = "n_inner" if key == "inter_sz" and "n_embd" in config else HF_KEYS[key][0]
@@ -121,6 +123,7 @@ def _resized(config: dict[str, Any], sizes: dict[str, int]) -> dict[str, Any]:
 
 
 def _auto_class_suffix(config: Any) -> str:
+    """The suffix of the ``AutoModelFor...`` class that suits a Hugging Face config."""
     import transformers
 
     if any("Classification" in name for name in config.architectures or ()):
@@ -131,12 +134,13 @@ def _auto_class_suffix(config: Any) -> str:
 
 
 def _build_model(fields: dict[str, Any], head: str | None, spec: Spec) -> nn.Module:
+    """Build the model on the meta device, in training mode."""
     import transformers
 
     config = transformers.AutoConfig.for_model(**fields)
-    config.use_cache = False  # as the Trainer has it
+    config.use_cache = False  # as in the Trainer
     if getattr(config, "pad_token_id", None) is None:
-        config.pad_token_id = 0  # a classifier looks for it
+        config.pad_token_id = 0  # sequence classifiers need a padding token
     auto_class = getattr(transformers, f"AutoModelFor{_HEADS[head] if head else _auto_class_suffix(config)}")
     eager = {"attn_implementation": "eager"} if spec.performance.attention == "eager" else {}
     with torch.device("meta"):
@@ -169,7 +173,8 @@ def _add_lora(model: Any, lora: Lora) -> Any:
 
 
 def _optimizer(parameters: list[torch.Tensor], spec: Spec) -> torch.optim.Optimizer:
-    # One tensor at a time stands in for the fused kernel. Its temporaries are left out of the peak.
+    # The single-tensor implementation substitutes for the fused kernel. `_train` excludes its temporaries from the
+    # peak.
     foreach, kind = not spec.optimizer.fused, spec.optimizer.optimizer_type
     if kind == "adam":
         return torch.optim.AdamW(parameters, foreach=foreach)

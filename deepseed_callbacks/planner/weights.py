@@ -1,4 +1,4 @@
-"""A model's matrices: how many parameters there are, which device holds them, and the FLOPs that they cost."""
+"""Lists a model's weight matrices, and counts its parameters (in total and per device) and its FLOPs."""
 
 from __future__ import annotations
 
@@ -11,14 +11,16 @@ from .spec import Model
 
 @dataclass(frozen=True, slots=True)
 class Matrix:
+    """One weight matrix of a transformer layer, before any sharding."""
+
     name: str
     in_features: int
     out_features: int
-    layer_fraction: float = 1.0  # of the layers, that have it
-    copies: int = 1  # one for each expert
-    uses_per_token: float = 1.0  # by each token
+    layer_fraction: float = 1.0  # the fraction of layers that have this matrix
+    copies: int = 1  # the number of experts, for an expert matrix
+    uses_per_token: float = 1.0  # the copies that each token passes through (top-k)
     has_bias: bool = False
-    lora_rank: int = 0  # of its adapter
+    lora_rank: int = 0  # 0 if the matrix has no adapter
     is_expert: bool = False
 
     @property
@@ -31,13 +33,13 @@ class Matrix:
 
     @property
     def row_parallel(self) -> bool:
-        """Whether tensor parallelism cuts its inputs. The others' outputs are cut."""
+        """Whether tensor parallelism splits the input dimension. Other matrices are split by output dimension."""
         return self.name in ("o", "down")
 
 
 @lru_cache(maxsize=64)
 def layer_matrices(model: Model) -> tuple[Matrix, ...]:
-    """Those of an average layer, in the order of the forward."""
+    """The matrices of an average layer, in the order in which the forward uses them."""
     hidden, moe, layer_fraction, lora = model.hidden_sz, model.moe, model.moe_share, model.lora
 
     def dense(name: str, in_features: int, out_features: int, has_bias: bool, layer_fraction: float = 1.0) -> Matrix:
@@ -67,7 +69,7 @@ def layer_matrices(model: Model) -> tuple[Matrix, ...]:
 
 
 def tp_shard_count(model: Model, matrix: Matrix, tp: int, etp: int) -> float:
-    """Into how many parts tensor parallelism cuts a matrix."""
+    """The number of shards that tensor parallelism splits a matrix into."""
     if matrix.name == "router":
         return 1
     kv = min(tp, model.n_kv_heads)
@@ -78,16 +80,16 @@ def tp_shard_count(model: Model, matrix: Matrix, tp: int, etp: int) -> float:
 
 @dataclass(frozen=True, slots=True)
 class DeviceParameters:
-    """Parameters on one device, before ZeRO shards them."""
+    """Parameter counts on one device, after tensor and expert parallelism but before ZeRO sharding."""
 
-    dense_matrices: float  # of an average layer, apart from the experts
-    vectors: float  # its norms and biases
+    dense_matrices: float  # per average layer, like the next three; excludes experts
+    vectors: float  # norms and biases
     experts: float
     adapters: float
-    embedding: float  # on the first stage
-    head: float  # on the last, without `table` where that is tied
-    token_embedding: float  # the token embeddings
-    largest: float  # of any one tensor in a layer
+    embedding: float  # all embeddings, on the first pipeline stage
+    head: float  # on the last pipeline stage; excludes a tied `token_embedding`
+    token_embedding: float
+    largest: float  # the size of the largest tensor in a layer
 
     @property
     def layer(self) -> float:
@@ -97,7 +99,7 @@ class DeviceParameters:
 @lru_cache(maxsize=1024)
 def device_parameters(model: Model, tp: int = 1, ep: int = 1, etp: int = 1) -> DeviceParameters:
     hidden = model.hidden_sz
-    norm = 2 if model.norm == "layer" and model.bias != "none" else 1  # a scale, and perhaps a bias
+    norm = 2 if model.norm == "layer" and model.bias != "none" else 1  # vectors per norm: a weight, and perhaps a bias
     qk_norm = {"none": 0, "head": 2 * model.head_dim, "full": model.q_width + model.kv_width}[model.qk_norm]
     vectors: float = norm * (model.norms_per_layer * hidden + qk_norm)
     dense = experts = adapters = largest = 0.0
@@ -125,9 +127,11 @@ def device_parameters(model: Model, tp: int = 1, ep: int = 1, etp: int = 1) -> D
 
 @dataclass(frozen=True, slots=True)
 class ParameterCounts:
+    """Parameter counts of the whole model."""
+
     total: int
     trainable: int
-    active: int  # what one token passes through
+    active: int  # the parameters that one token uses, which excludes the experts that it is not routed to
 
 
 @lru_cache(maxsize=64)
@@ -140,14 +144,14 @@ def parameter_counts(model: Model) -> ParameterCounts:
 
 
 def head_size(model: Model) -> int:
-    """The weights that each position is multiplied by after the last layer."""
+    """The number of weights in the output head that each token is multiplied by."""
     transform = model.hidden_sz if model.head == "masked_lm" else 0
     return 0 if model.head == "classifier" else model.hidden_sz * (model.vocab_sz + transform)
 
 
 @lru_cache(maxsize=256)
 def flops_per_token(model: Model, seqlen: int) -> float:
-    """Of one forward and backward, as the monitor counts them."""
+    """FLOPs per token for forward and backward, by the same convention as the monitor (`core.flops`)."""
     trains = model.lora is None
     flops = size = size_with_input_grad = 0.0
 
@@ -158,7 +162,8 @@ def flops_per_token(model: Model, seqlen: int) -> float:
         size_with_input_grad += weight * needs_input_grad
 
     needs_input_grad = trains
-    for layers in (1, model.n_layers - 1):  # below the first adapter, in the first layer, no gradient flows
+    # The first layer is counted separately, because no gradient flows below its first adapter.
+    for layers in (1, model.n_layers - 1):
         for matrix in layer_matrices(model):
             times = layers * matrix.layer_fraction * matrix.uses_per_token
             count(times * matrix.size, needs_input_grad, trains)

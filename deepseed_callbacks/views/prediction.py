@@ -1,4 +1,4 @@
-"""The planner's prediction for a run, beside what the run measured."""
+"""A chart that compares the planner's memory prediction for a run with the run's measurements."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .memory import STACK, category_colour
 from .overview import recent
 from .readings import rank_note, stated_reason, why_missing
 
-# What the monitor measures → the part of a plan's memory that means the same.
+# A metric that the monitor measures → the matching field of a plan's memory.
 _PLAN_FIELD_BY_METRIC = {
     "memory/parameters_bytes": "parameters_bytes",
     "memory/gradients_bytes": "gradients_at_update_bytes",
@@ -24,7 +24,7 @@ _PLAN_FIELD_BY_METRIC = {
 
 
 def plan_against_run(history: History, choices: Choices) -> Chart:
-    from ..planner import PlanError, plan  # here, so that only a look at this chart pays for the import
+    from ..planner import PlanError, plan  # imported lazily, so that only this chart pays the import time
     from .studio.untrusted import config_of_run
 
     title, theme = "Plan against reality", choices.theme
@@ -89,12 +89,13 @@ def plan_against_run(history: History, choices: Choices) -> Chart:
 
 
 def _max_measured(history: History, key: str) -> float:
-    """Over all steps. NaN if it was never measured."""
+    """The maximum of a metric over all steps, or NaN if it was never measured."""
     values = series.arrays()[1] if (series := history.scalars.get(key)) else np.empty(0)
     return largest(values) if np.isfinite(values).any() else np.nan
 
 
 def _prediction_label(predicted: float, measured: float) -> str:
+    """The label of a predicted bar: its size, and its deviation from the measurement if there is one."""
     label = f"{format_bytes(predicted)} predicted"
     if not measured > 0:
         return label

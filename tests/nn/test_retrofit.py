@@ -68,7 +68,7 @@ def in_place_of(result, output):
 
 
 def has_sdpa(model_type):
-    """Stock Gemma 2 has none, and ELECTRA has none in transformers 4."""
+    """Gemma 2 has no SDPA implementation, and neither has ELECTRA in transformers 4."""
     return model_type != "gemma2" and MODEL_MAPPING[CONFIG_MAPPING[model_type]]._supports_sdpa
 
 

@@ -16,7 +16,7 @@ TINY = {
 
 
 def job(base=LLAMA_8B, **changes):
-    """Keywords are fields without their sections."""
+    """Return ``base`` with changes. Keywords are field names without their section, such as ``tp=2``."""
     return with_changes(base, changes)
 
 

@@ -46,7 +46,7 @@ def test_a_preset_has_its_published_size(preset, published):
 @pytest.mark.parametrize("source", [*FAMILIES, "bert-large", "llama3.2-1b"])
 def test_a_config_json_gives_the_real_models_size(source):
     fields = dict(PRESETS.get(source) if source not in FAMILIES else {"model_type": source})
-    depth = {} if source == "gpt_neo" else {"num_hidden_layers": 2}  # it lists its layers
+    depth = {} if source == "gpt_neo" else {"num_hidden_layers": 2}  # GPT-Neo's config lists the type of each layer
     with torch.device("meta"):
         model = build(fields.pop("model_type"), **fields | depth)
     model.config.save_pretrained("model")

@@ -76,5 +76,5 @@ def test_a_remedy_fits_and_needs_each_of_its_changes(changes):
     assert ways
     for way in ways:
         assert planned(config, **way.changes)["fits"]
-        for field in way.changes.keys() - {"model.lora.rank"}:  # a packed base needs its adapters
+        for field in way.changes.keys() - {"model.lora.rank"}:  # a quantized base model needs LoRA
             assert not planned(config, **{key: value for key, value in way.changes.items() if key != field})["fits"]

@@ -19,7 +19,7 @@ FULL = {"activation_checkpointing_type": "full"}
         ("llama3-8b", PURE),
         ("llama3-8b", AUTOCAST | {"attention": "eager"}),
         ("llama3-8b", {"lora": {"rank": 16}}),
-        ("llama3-8b", {"seqlen": 128, "microbatch_sz": 1}),  # with masters, and the peak in the update
+        ("llama3-8b", {"seqlen": 128, "microbatch_sz": 1}),  # has master weights, and peaks in the optimizer step
         ("gpt2", PURE | {"attention": "eager"}),
         ("gpt2", AUTOCAST),
         ("gpt2", AUTOCAST | FULL | {"seqlen": 64, "microbatch_sz": 1, "fused": False}),

@@ -1,4 +1,4 @@
-"""A run's own plan against what the monitor measured in it."""
+"""Compares the plan of a two-rank run with the memory that the monitor measured in that run."""
 
 from itertools import accumulate
 
@@ -14,7 +14,7 @@ COUNTERS = 21 * 4  # Adam's step count: a float for each of the model's tensors,
 
 
 def overhang_bytes(name):
-    """ZeRO-1 and ZeRO-2 keep the whole of the one gradient that the partition's edge cuts. A plan leaves that out."""
+    """Bytes that a plan omits: ZeRO-1 and ZeRO-2 keep all of the gradient that straddles the partition boundary."""
     stage, dtype, extras = ENGINES.get(name, (0, None, None))
     if stage not in (1, 2) or extras != "plain":
         return 0

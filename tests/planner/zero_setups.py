@@ -1,4 +1,4 @@
-"""What `zero_cases` runs, apart from it so that naming the cases does not import DeepSpeed."""
+"""The settings that `zero_cases` runs, in a separate module so that listing them does not import DeepSpeed."""
 
 SHAPE, ACCUMULATION, BUCKET = (2, 32), 2, 20_000
 

@@ -38,14 +38,14 @@ def start_from(tab, **origin):
 
 
 def shown_plan(tab):
-    """The plan of the file that the page offers, whose MFU must be the one on show."""
+    """Plan the config file that the page offers for download, and check that its MFU is the one displayed."""
     found = plan(yaml.safe_load(tab.frame.text_content(".as-file pre")))
     assert tab.frame.locator(".results .headline .value").first.inner_text() == f"{found.mfu:.1%}"
     return found
 
 
 def click_at(tab, chart, x, y=None):
-    """Where a reader would: at the crossing of two tick labels, or above one."""
+    """Click a chart where a user would: at the intersection of two tick labels, or above one."""
     card = tab.card(chart)
     card.evaluate("card => card.scrollIntoView({block: 'center'})")
     column = card.locator(".xtick").get_by_text(x, exact=True).bounding_box()

@@ -1,4 +1,4 @@
-"""Where one plan's memory and time go."""
+"""Stacked-bar charts that break down one plan's peak memory and step time."""
 
 from __future__ import annotations
 
@@ -11,15 +11,17 @@ from ..labels import escape, format_bytes, format_ms
 from ..theme import INK, LIGHT, Theme
 from .display import MEMORY_WARNING_FRACTION, display_name, format_share, memory_level, memory_share
 
-PlanDict = dict[str, Any]  # a plan's `to_dict()`
+PlanDict = dict[str, Any]  # the result of `Plan.to_dict()`
 
-_FIRST_PARTS = ("parameters", "gradients", "optimizer", "activations", "buffers")  # in the Memory view's colours
-_MIN_LABELLED_FRACTION = 0.04  # of a stack
-_VIOLET, _BROWN = "#a48be0", "#b9926a"  # after the theme's six
-_LEGEND_ENTRIES_PER_ROW = 5  # entries that fit in one, on a laptop
+# Ordered so that the colours match the Memory view's.
+_FIRST_PARTS = ("parameters", "gradients", "optimizer", "activations", "buffers")
+_MIN_LABELLED_FRACTION = 0.04  # narrower segments of a stacked bar have no room for a label
+_VIOLET, _BROWN = "#a48be0", "#b9926a"  # extra colours, used after the theme's six series colours
+_LEGEND_ENTRIES_PER_ROW = 5  # on a laptop screen
 
 
 def memory_bar(result: PlanDict, theme: Theme) -> Chart:
+    """Two bars: the peak against the device's capacity, and the peak split by category."""
     memory, share = result["memory"], memory_share(result)
     axis_end = max(share, 1) * 1.002
     usage = f"{format_bytes(memory['peak_bytes'])} of {format_bytes(memory['capacity_bytes'])}"
@@ -32,7 +34,7 @@ def memory_bar(result: PlanDict, theme: Theme) -> Chart:
     above = {"xref": "x2", "yref": "y2 domain", "y": 1, "yanchor": "bottom", "showarrow": False, "yshift": 3}
     muted = {"font": {"size": 11, "color": theme.muted}}
     labels = [above | {"x": 0, "xanchor": "left", "text": f"<b>{format_share(share)}</b> · {usage}", "borderpad": 0}]
-    if share < 2:  # beyond that, the labels would run into each other
+    if share < 2:  # at twice the capacity or more, the labels would overlap
         labels += [above | muted | {"x": MEMORY_WARNING_FRACTION, "text": f"{MEMORY_WARNING_FRACTION:.0%}"}]
         labels += [above | muted | {"x": 1, "text": "Capacity", "xanchor": "right" if share < 1.04 else "left"}]
     marker_line = {"type": "line", "xref": "x2", "yref": "y2 domain", "y0": -0.2, "y1": 1.2}
@@ -60,6 +62,7 @@ def memory_bar(result: PlanDict, theme: Theme) -> Chart:
 
 
 def time_bar(result: PlanDict, theme: Theme) -> Chart:
+    """One bar: the step time split by component."""
     if not result["time"]:
         return Chart("Step time", missing=_speed_unavailable_reason(result))
     data = _stacked_bar(theme, result["time"], lambda seconds: format_ms(1000 * seconds))
@@ -90,7 +93,7 @@ def _stack_layout(theme: Theme, stack: Sized, top: int, height: int) -> dict[str
 
 
 def _stacked_bar(theme: Theme, parts: Mapping[str, float], describe: Callable[[float], str]) -> list[dict[str, Any]]:
-    """One bar of shares. A part keeps its colour when others drop to nothing."""
+    """Plotly traces for one bar that is split into ``parts``. A part keeps its colour when others are zero."""
     total = sum(parts.values())
     colours = [*theme.series, _VIOLET, theme.zero, _BROWN]
     return [

@@ -1,12 +1,12 @@
-"""What the studio calls things."""
+"""Labels, thresholds and formatting helpers that the studio's modules share."""
 
 from __future__ import annotations
 
 from typing import Any
 
-MEMORY_WARNING_FRACTION = 0.85  # of a device's memory
+MEMORY_WARNING_FRACTION = 0.85  # above this fraction of a device's memory, a plan is shown as a tight fit
 CHECKPOINTING = "performance.activation_checkpointing_type"
-HF_CONFIG_FIELD = "model.config_json"  # the control whose value is the text of a file that the reader has opened
+HF_CONFIG_FIELD = "model.config_json"  # the form control whose value is the text of an uploaded config.json
 
 # The settings that make up a layout, which a sweep or a search varies.
 LAYOUT_LABELS = {
@@ -37,13 +37,13 @@ _NAMES = {
 
 
 def display_name(term: Any) -> str:
-    """For one of the planner's own words. A number, or a format such as bf16, stays as it is."""
+    """The label for one of the planner's option values or keys. Numbers and dtypes such as bf16 are unchanged."""
     term = str(term)
     return _NAMES.get(term) or (term if term[-1].isdigit() else term.replace("_", " ").capitalize())
 
 
 def value_at(config: dict[str, Any], field: str) -> Any:
-    """Of a field such as "model.moe.n_experts". None if it is not given."""
+    """The value of a dotted field such as "model.moe.n_experts", or None if it is absent."""
     value: Any = config
     for key in field.split("."):
         value = value.get(key) if isinstance(value, dict) else None
@@ -51,6 +51,7 @@ def value_at(config: dict[str, Any], field: str) -> Any:
 
 
 def memory_share(result: dict[str, Any]) -> float:
+    """A plan's peak memory as a fraction of the device's capacity."""
     return float(result["memory"]["peak_bytes"] / max(result["memory"]["capacity_bytes"], 1))
 
 
@@ -59,5 +60,8 @@ def memory_level(result: dict[str, Any]) -> str:
 
 
 def format_share(share: float) -> str:
-    """In whole percent, but never so that a share just over a limit reads as the limit itself."""
+    """Format a fraction as a whole percentage.
+
+    One decimal is added below 1% and near a limit, so that a value just over a limit does not read as the limit itself.
+    """
     return f"{share:.1%}" if share < 0.01 or round(share, 2) in (MEMORY_WARNING_FRACTION, 1) else f"{share:,.0%}"

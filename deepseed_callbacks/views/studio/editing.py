@@ -1,4 +1,4 @@
-"""Applies a change from the studio's controls, and moves whatever depends on it, so that the result is always valid."""
+"""Applies changes from the studio's form, and adjusts dependent settings so that the configuration stays valid."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ _DEFAULT_LORA = {"rank": 16}
 
 
 def apply_changes(config: Config, changes: Mapping[str, Any]) -> tuple[Config, list[str]]:
-    """The new configuration, and a sentence for each setting that had to move. The fields are those of `form`."""
+    """Return the new configuration, and a notice for each setting that had to be adjusted.
+
+    The keys of ``changes`` are field names from `form.GROUPS`.
+    """
     before = normalise(config)
     config = with_changes(config, {"data.gbs": before["data"]["gbs"], "parallelism.dp": None})
     adjusted: dict[str, tuple[Any, Any]] = {}
@@ -38,6 +41,7 @@ def apply_changes(config: Config, changes: Mapping[str, Any]) -> tuple[Config, l
 
 
 def _apply_change(config: Config, field: str, value: Any, adjusted: dict[str, tuple[Any, Any]]) -> Config:
+    """Set one field and the fields that depend on it. Adjustments are recorded in ``adjusted`` as (old, new)."""
     resolved = normalise(config)
     model, extra_changes = resolved["model"], {}
 
@@ -59,12 +63,12 @@ def _apply_change(config: Config, field: str, value: Any, adjusted: dict[str, tu
             adjusted["precision.compute"] = resolved["precision"]["compute"], normalise(config)["precision"]["compute"]
         return config
     if field == "model.moe" and value is True:
-        config = with_changes(config, {field: None})  # a preset gets its own experts back
+        config = with_changes(config, {field: None})  # restores the preset's own experts, if it has any
         return config if normalise(config)["model"]["moe"] else with_changes(config, {field: _DEFAULT_MOE})
     if field == "model.lora":
         value = _DEFAULT_LORA if value is True else None
     elif field == "precision.compute":
-        config = config | {"precision": {}}  # the other formats follow it
+        config = config | {"precision": {}}  # reset the other dtypes, whose defaults depend on this one
     elif field == "optimizer.offload" and not value:
         extra_changes["optimizer.offload_params"] = None
     elif field == "optimizer.offload_params" and value:
@@ -77,15 +81,17 @@ def _apply_change(config: Config, field: str, value: Any, adjusted: dict[str, tu
     elif field == "model.moe.n_experts" and value is not None and model["moe"]:
         adjust("model.moe.experts_per_token", min(to_int(value, field), model["moe"]["experts_per_token"]))
     config = with_changes(config, extra_changes | {field: value})
-    parsed = value_at(normalise(config), field)  # so that a file says 8192 where "8k" was typed
+    parsed = value_at(normalise(config), field)  # store the parsed number, so that the exported file says 8192 for "8k"
     return with_changes(config, {field: parsed}) if value is not None and isinstance(parsed, int | float) else config
 
 
 def _with_model(config: Config, model: Mapping[str, Any]) -> Config:
+    """Replace the model section, keeping the LoRA settings."""
     return explicit_settings(config | {"model": {**model, "lora": config["model"].get("lora")}})
 
 
 def _parse_hf_config(text: str) -> dict[str, Any]:
+    """Return the model fields for the text of an uploaded ``config.json``."""
     content = None if too_deep(raw := text.encode(errors="replace")) else parse(raw)
     if not isinstance(content, dict):
         raise PlanError("That file is not a model's config.json: it is not a JSON object.")
@@ -97,7 +103,7 @@ def _parse_hf_config(text: str) -> dict[str, Any]:
 
 
 def _with_valid_degrees(config: Config, preferred: Collection[str], adjusted: dict[str, tuple[Any, Any]]) -> Config:
-    """Each degree keeps as much as it can. Those in ``first`` have the first pick."""
+    """Lower each parallel degree to its nearest valid value. The fields in ``preferred`` are assigned first."""
     wanted, given = normalise(config), config
     config = with_changes(config, dict.fromkeys(_DEGREES, 1))
     for field in sorted(_DEGREES, key=lambda field: field not in preferred or field.endswith("vpp")):
@@ -105,7 +111,8 @@ def _with_valid_degrees(config: Config, preferred: Collection[str], adjusted: di
         if field == "parallelism.etp" and value_at(given, field) is None:
             old = normalise(with_changes(config, {field: None}))["parallelism"]["etp"]
             if old in valid or not wanted["model"]["moe"]:
-                config = with_changes(config, {field: None})  # it goes on following tp and ep
+                # Leave etp unset, so that it is still derived from tp and ep.
+                config = with_changes(config, {field: None})
                 continue
         new = max(value for value in valid if value <= old)
         if wanted["model"]["moe"] or field != "parallelism.etp":
@@ -118,6 +125,7 @@ def _with_valid_degrees(config: Config, preferred: Collection[str], adjusted: di
 
 
 def _with_valid_batch(config: Config, adjusted: dict[str, tuple[Any, Any]]) -> Config:
+    """Round the global batch to a multiple of dp, and lower the micro-batch size to the nearest valid value."""
     resolved = normalise(config)
     data, dp = resolved["data"], resolved["parallelism"]["dp"]
     config = with_changes(config, {"data.gbs": (batch := dp * max(round(data["gbs"] / dp), 1))})
@@ -127,7 +135,7 @@ def _with_valid_batch(config: Config, adjusted: dict[str, tuple[Any, Any]]) -> C
 
 
 def check_fields(changes: Any) -> Mapping[str, Any]:
-    """Only the form's fields can be changed, and only to plain values, so that no change can name a file."""
+    """Validate requested changes. Only form fields and scalar values are allowed, so no change can name a file."""
     if not isinstance(changes, Mapping):
         raise PlanError("changes must be an object of fields and their values.")
     for field, value in changes.items():

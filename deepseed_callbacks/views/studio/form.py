@@ -1,4 +1,4 @@
-"""The studio's controls, for one configuration. A menu holds only what is valid with the other settings."""
+"""Builds the studio's form for a configuration. Each menu offers only values that are valid with the other settings."""
 
 from __future__ import annotations
 
@@ -12,19 +12,21 @@ from ..labels import format_count
 from .display import CHECKPOINTING, HF_CONFIG_FIELD, LAYOUT_LABELS, display_name, value_at
 from .untrusted import Config
 
-_Menu = tuple[str, dict[str, str]]  # its value, and its options' labels by value
+_Menu = tuple[str, dict[str, str]]  # the selected value, and the label of each option
 
 _MAX_OPTIONS = 200
 
 
 @dataclass(frozen=True)
 class Field:
+    """One form control. Its attributes are sent to the browser as JSON."""
+
     kind: Literal["select", "text", "flag", "derived", "file"]
     name: str
     label: str
     hint: str = ""
     wide: bool = False
-    needs: str = ""  # a field that must be on for this one to show
+    needs: str = ""  # the control is shown only if this other field is enabled
     value: str | bool = ""
     options: Iterable[tuple[str, str]] = ()  # values and their labels
 
@@ -116,6 +118,7 @@ _COLLAPSED_GROUPS = ("Optimizer", "Architecture", "Experts", "LoRA")
 
 
 def form_groups(config: Config) -> list[dict[str, Any]]:
+    """The form's groups of controls, with their current values and options."""
     resolved = normalise(config)
     menus, summaries = _menus(config, resolved), _group_summaries(resolved)
     return [
@@ -151,6 +154,7 @@ def _with_value(field: Field, resolved: Config, menus: Mapping[str, _Menu]) -> F
 
 
 def _menus(config: Config, resolved: Config) -> dict[str, _Menu]:
+    """The selected value and the options of each select control, by field name."""
     available, model, hardware = catalogue(), resolved["model"], resolved["hardware"]
     values: dict[str, Iterable[Any]] = dict(available["options"])
     for key, valid in valid_choices(config).items():
@@ -192,7 +196,7 @@ def _hardware_menu(resolved: Config, available: Mapping[str, Any]) -> _Menu:
 
 
 def _group_summaries(resolved: Config) -> dict[str, str]:
-    """A few words beside a group's title, which say what is in it when it is closed."""
+    """A short summary of each group's settings, shown beside its title so that a collapsed group is still readable."""
     model, data, layout, optimizer = (resolved[part] for part in ("model", "data", "parallelism", "optimizer"))
     moe, lora, passes = model["moe"], model["lora"], data["gbs"] // (layout["dp"] * data["microbatch_sz"])
     return {

@@ -1,4 +1,4 @@
-"""The plans next to the current one, which the sweeps and the heatmaps show."""
+"""Evaluates neighbouring plans, which differ from the current plan in one or two settings, for sweeps and heatmaps."""
 
 from __future__ import annotations
 
@@ -17,18 +17,20 @@ from .breakdown import PlanDict
 from .display import CHECKPOINTING, LAYOUT_LABELS, display_name, format_share, memory_share, value_at
 from .untrusted import Config
 
-_MAX_AXIS_VALUES = 8  # along one axis
+_MAX_AXIS_VALUES = 8  # values along one chart axis
 
 
 @dataclass(frozen=True)
 class Neighbour:
+    """One bar or cell of a chart: a set of changes and the resulting plan."""
+
     changes: dict[str, Any]
     result: PlanDict | None
-    problem: str = ""  # why there is no result
+    problem: str = ""  # the error message, if the changes are invalid
 
     @property
     def click_data(self) -> str | None:
-        """What the page sends back when this is clicked."""
+        """The changes, as JSON, that the page sends back on a click. None if they are invalid."""
         return json.dumps(self.changes) if self.result else None
 
     @property
@@ -45,7 +47,10 @@ class Neighbour:
 
 
 class Neighbours:
-    """The global batch stays as it is, so that every plan does the same work."""
+    """Computes and caches the neighbours of one configuration.
+
+    The global batch is held constant, so that every plan does the same work.
+    """
 
     def __init__(self, config: Config) -> None:
         self._config, self._resolved = config, normalise(config)
@@ -55,7 +60,7 @@ class Neighbours:
         return value_at(self._resolved, field)
 
     def axes(self, *fields: str) -> list[list[Any]]:
-        """For each field, the values that are valid when the others among them are 1."""
+        """The values to plot for each field: those that are valid when the parallel degrees in ``fields`` are 1."""
         degrees = {field: 1 for field in fields if field.startswith("parallelism.")}
         valid = valid_choices(with_changes(self._config, degrees))
         return [
@@ -64,12 +69,12 @@ class Neighbours:
         ]
 
     def _checkpointing_kinds(self) -> list[str]:
-        """Of checkpointing. Fused attention keeps no scores, so recomputing them is the same as none."""
+        """The kinds to plot. With fused attention, "selective" equals "none", so it is shown only if selected."""
         redundant = self.current("performance.attention") == "flash" and self.current(CHECKPOINTING) != "selective"
         return [kind for kind in OPTIONS[CHECKPOINTING] if not (redundant and kind == "selective")]
 
     def _axis_values(self, field: str, valid: Mapping[str, list[int]]) -> list[int]:
-        """The current value, then powers of two, then the smallest."""
+        """Pick the values for an axis, preferring the current value, then powers of two, then the smallest."""
         current, values = self.current(field), valid[field.partition(".")[2]]
         return sorted(sorted({current, *values}, key=lambda n: (n != current, n & (n - 1) != 0, n))[:_MAX_AXIS_VALUES])
 
@@ -81,7 +86,7 @@ class Neighbours:
         return Neighbour(dict(changes) | self._dependent_changes(changes), cached.result, cached.problem)
 
     def _dependent_changes(self, changes: Mapping[str, Any]) -> dict[str, Any]:
-        """The settings that have to shrink for these changes."""
+        """The reductions of vpp and of the micro-batch size that ``changes`` require."""
         tp, pp, cp, vpp = (
             changes.get(field := f"parallelism.{key}", self.current(field)) for key in ("tp", "pp", "cp", "vpp")
         )

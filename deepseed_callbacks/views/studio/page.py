@@ -1,4 +1,4 @@
-"""All that the Plan view shows for one configuration."""
+"""Assembles everything that the Plan view shows for one configuration."""
 
 from __future__ import annotations
 
@@ -39,6 +39,7 @@ def studio_page(config: Config, notices: Sequence[str], theme: Theme) -> dict[st
 
 
 def _charts(config: Config, result: PlanDict, theme: Theme) -> list[dict[str, Any]]:
+    """The chart cards. If the number of half-width charts is odd, the last one is drawn at full width."""
     neighbours, has_experts = Neighbours(config), bool(result["config"]["model"]["moe"])
     half_width: dict[str, Chart | None] = {
         "tp_sweep": sweep(neighbours, theme, _TP),
@@ -60,6 +61,8 @@ def _charts(config: Config, result: PlanDict, theme: Theme) -> list[dict[str, An
 
 
 def _headlines(result: PlanDict) -> list[dict[str, str | None]]:
+    """The tiles at the top of the view: speed, peak memory and parameter count."""
+
     def tile(label: str, value: str, detail: str, level: str | None = None) -> dict[str, str | None]:
         return {"label": label, "value": value, "detail": detail, "level": level}
 
@@ -85,6 +88,7 @@ def _headlines(result: PlanDict) -> list[dict[str, str | None]]:
 
 
 def _verdict(config: Config, result: PlanDict) -> dict[str, Any]:
+    """Whether the job fits, with suggested changes if it does not."""
     level, memory = memory_level(result), result["memory"]
     gap = format_bytes(abs(memory["capacity_bytes"] - memory["peak_bytes"]))
     title = {

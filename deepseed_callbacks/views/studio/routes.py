@@ -1,4 +1,4 @@
-"""The planner over HTTP."""
+"""The HTTP routes of the planner and the studio."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ from .search import search, search_table
 from .untrusted import Config, config_of_run, sanitize_config
 
 MAX_REQUEST_BYTES = 32 << 10
-_MAX_CONCURRENT_SEARCHES = 2  # at a time: each can keep a core busy for seconds
+_MAX_CONCURRENT_SEARCHES = 2  # each search can keep a core busy for seconds
 
 _search_slots = threading.BoundedSemaphore(_MAX_CONCURRENT_SEARCHES)
 
 
 def answer(request: Request, meta_of: Callable[[str], Mapping[str, Any]]) -> dict[str, Any]:
-    """The reply to one of the studio's routes. ``meta_of`` takes a run's name."""
+    """Handle a request to one of the studio's routes. ``meta_of`` returns a run's metadata, given its name."""
     route = request.path.removeprefix("/api/")
     methods = ("GET", "HEAD", "POST") if route in ("evaluate", "search") else ("GET", "HEAD")
     if request.method not in methods:
@@ -53,7 +53,7 @@ def answer(request: Request, meta_of: Callable[[str], Mapping[str, Any]]) -> dic
 
 
 def _read_payload(request: Request) -> dict[str, Any]:
-    """The JSON object in the body, or in ``ask`` for a way in that passes no POST."""
+    """Parse the JSON object in a POST body, or in the ``ask`` query parameter for proxies that do not forward POST."""
     too_large = RequestEntityTooLarge(f"A request to the planner is limited to {MAX_REQUEST_BYTES:,} bytes.")
     if (request.content_length or 0) > MAX_REQUEST_BYTES:
         raise too_large
@@ -76,6 +76,7 @@ def _read_payload(request: Request) -> dict[str, Any]:
 
 
 def _page(payload: Mapping[str, Any], meta_of: Callable[[str], Mapping[str, Any]]) -> dict[str, Any]:
+    """Build the Plan view from an example, a run or a configuration, with the requested changes applied."""
     if "example" in payload:
         config = _example(str(payload["example"]))
     elif "run" in payload:
@@ -101,6 +102,7 @@ def _title(example: str) -> str:
 
 @contextmanager
 def _search_slot() -> Iterator[None]:
+    """Hold one of the concurrent search slots, or raise HTTP 429 if none is free."""
     if not _search_slots.acquire(blocking=False):
         raise TooManyRequests(
             f"{_MAX_CONCURRENT_SEARCHES} searches are running, which is the limit. Try again in a moment."

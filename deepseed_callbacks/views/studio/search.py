@@ -1,4 +1,4 @@
-"""The studio's search: its limits as controls, and its results as a table."""
+"""The studio's layout search: the form for its limits, and the table of its results."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _OPTIONS = (*_TEXT_FIELD_LABELS, "checkpointing", "zero_levels")
 
 
 def search(config: Config, options: Any) -> list[PlanDict]:
-    """``options`` are the keywords of `search_plans`. A null one keeps its default."""
+    """Run `search_plans` with ``options`` as its keyword arguments. A null option keeps its default."""
     if not isinstance(options, Mapping):
         raise PlanError("The search's limits must be an object.")
     if unknown := [name for name in options if name not in _OPTIONS]:
@@ -89,6 +89,7 @@ def search_table(config: Config, options: Any) -> dict[str, Any]:
 
 
 def _layout(resolved: Config) -> dict[str, Any]:
+    """The values of the fields that a search varies."""
     return {
         field: value_at(resolved, field)
         for field in LAYOUT_LABELS
@@ -97,14 +98,17 @@ def _layout(resolved: Config) -> dict[str, Any]:
 
 
 def _changes_to_apply(resolved: Config) -> dict[str, Any]:
-    """etp is left to follow tp and ep where it would come out the same."""
+    """The changes that apply a search result. etp is left unset if its default from tp and ep is the same value."""
     layout = resolved["parallelism"]
     etp_is_default = layout["etp"] == (1 if layout["ep"] > 1 else layout["tp"])
     return _layout(resolved) | ({"parallelism.etp": None} if etp_is_default else {})
 
 
 def _job_fingerprint(resolved: Config) -> str:
-    """A word for all that a search leaves alone. That excludes the formats whose defaults follow the ZeRO stage."""
+    """A hash of the settings that a search does not vary, so that the page can tell when results are out of date.
+
+    The dtypes whose defaults depend on the ZeRO stage are excluded.
+    """
     fixed = {f"{name}.{key}": value for name, part in resolved.items() for key, value in part.items()}
     fixed["model.lora"] = fixed["model.lora"] and fixed["model.lora"] | {"dtype": None}
     formats = (f"precision.{key}" for key in resolved["precision"] if key != "compute")

@@ -1,4 +1,4 @@
-"""Charts of the plans next to the current one. A click on a bar or a cell applies it."""
+"""Bar charts and heatmaps of neighbouring plans. Clicking a bar or a cell applies its settings."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from .breakdown import PlanDict
 from .display import LAYOUT_LABELS, display_name, memory_level
 from .neighbours import Neighbour, Neighbours
 
-_CLICKABLE = {"picks": True}  # as a layout's `meta`: a point's `customdata` is the change that a click makes
+_CLICKABLE = {"picks": True}  # a Plotly layout's `meta` that tells the page to apply a point's `customdata` on a click
 
 
 def sweep(neighbours: Neighbours, theme: Theme, field: str) -> Chart | None:
-    """MFU above memory, over one degree. None if it has only one valid value."""
+    """Bar charts of MFU and peak memory against one parallel degree. None if it has only one valid value."""
     points = {value: neighbours.at({field: value}) for value in neighbours.axes(field)[0]}
     results = {value: point.result for value, point in points.items() if point.result}
     if len(results) < 2:
@@ -40,10 +40,10 @@ def sweep(neighbours: Neighbours, theme: Theme, field: str) -> Chart | None:
     unit, size = byte_unit(top)
     memory = {
         "name": "Peak memory",
-        "textposition": "auto",  # inside where it fits, clear of the capacity's line
+        "textposition": "auto",  # inside the bar if it fits, away from the capacity line
         "insidetextfont": {"color": [INK if result["fits"] else theme.surface for result in results.values()]},
         "textangle": 0,
-        "y": [min(peak, top) / size for peak in peaks],  # one far out of memory would flatten the rest
+        "y": [min(peak, top) / size for peak in peaks],  # clipped, or one huge peak would flatten the other bars
         "text": [f"{peak / size:,.{int(peak < 100 * size)}f}{' ↑' * (peak > top)}" for peak in peaks],
         "marker": {"color": [theme.level(memory_level(result)) for result in results.values()]},
     }
@@ -88,7 +88,7 @@ def sweep(neighbours: Neighbours, theme: Theme, field: str) -> Chart | None:
 
 
 def heatmap(neighbours: Neighbours, theme: Theme, row_field: str, column_field: str) -> Chart | None:
-    """MFU over two settings. None if there is nothing to compare, or no speed."""
+    """A heatmap of MFU over two settings. None if fewer than two plans are valid or the speed is unknown."""
     rows, columns = neighbours.axes(row_field, column_field)
     grid = {(row, column): neighbours.at({row_field: row, column_field: column}) for row in rows for column in columns}
     rows = [row for row in rows if any(grid[row, column].result for column in columns)]

@@ -1,4 +1,8 @@
-"""Keeps a configuration that came from outside from naming a file or a hub id, which the planner would go and read."""
+"""Sanitizes configurations from HTTP requests and stored runs.
+
+A configuration can name its model by a path or a hub id, which the planner would read or download. An untrusted
+configuration must not make the server do either.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ Config = dict[str, Any]
 
 
 def sanitize_config(config: Any) -> Config:
-    """The configuration, unless its model is one that has to be fetched."""
+    """Return a copy of the configuration that names no file or hub id. Raise a `PlanError` if it sets model.hf."""
     if not isinstance(config, Mapping):
         raise PlanError(f"The configuration is {config!r:.60}. It must be an object, with model, data and hardware.")
     return {
@@ -22,7 +26,7 @@ def sanitize_config(config: Any) -> Config:
 
 def _sanitize_model(given: Any) -> Any:
     if isinstance(given, str):
-        return {"preset": given}  # the planner would look for a file of that name
+        return {"preset": given}  # otherwise the planner could treat the string as a path or a hub id
     if isinstance(given, Mapping) and any(normalised_name(str(key)) == "hf" for key in given):
         raise PlanError(
             "model.hf is not accepted here, since the server reads no file and fetches nothing for a plan. "
@@ -32,7 +36,7 @@ def _sanitize_model(given: Any) -> Any:
 
 
 def config_of_run(meta: Mapping[str, Any]) -> Config:
-    """A run may have been pushed or dropped, so its settings come from outside too."""
+    """Return a run's sanitized configuration. A run may have been pushed or uploaded, so its settings are untrusted."""
     setup = meta.get("setup")
     try:
         return config_from_run({**meta, "setup": sanitize_config(setup) if isinstance(setup, Mapping) else None})
