@@ -372,6 +372,7 @@ def test_the_users_own_requests_keep_their_retries():
 
 
 def test_the_getters_are_restored_after_overlapping_monitors_and_after_a_late_evaluation(server, no_charts):
+    mlflow.set_experiment(os.environ["MLFLOW_EXPERIMENT_NAME"])  # or the two monitors would race to create it
     (first, first_step), (second, second_step) = (start(sinks=["mlflow"], log_dir=name) for name in "ab")
     first_step()
     second_step()
