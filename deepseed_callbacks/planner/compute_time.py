@@ -19,6 +19,7 @@ from .spec import DTYPE_BYTES, Model, Spec
 from .weights import head_size, layer_matrices, tp_shard_count
 
 _FP32_SUSTAINED_FRACTION = 0.8  # of the fp32 peak; without tensor cores, a GPU holds its clock speed
+_HOPPER_MIN_BANDWIDTH = 1.5e12  # bytes/s; separates Hopper and later from Ada GPUs, which also have fp8
 _LAUNCH_S = 12e-6  # CPU time to launch one PyTorch op
 _OPS_PER_LAYER = {False: 40, True: 15}  # ops in one layer's forward, keyed by whether kernels are fused
 _OPS_PER_ADAPTER = 6
@@ -105,13 +106,12 @@ def compute_times(spec: Spec, device: DeviceSpecs, bandwidth: float, constants: 
 
     def matmul_s(work: MatmulWork) -> float:
         flops = work.flops + work.expert_flops / constants.expert_matmul_efficiency
-        return (
-            tokens * flops / rate + moved_width * (tokens * work.activation_elements + work.weight_elements) / bandwidth
-        )
+        moved_bytes = moved_width * (tokens * work.activation_elements + work.weight_elements)
+        return tokens * flops / rate + moved_bytes / bandwidth
 
     all_matmuls, recomputed, adapters, adapter_count = _matmul_work(model, layout.tp, layout.ep, layout.etp)
     fused = performance.attention == "flash"
-    flash2_on_hopper = "fp8" in device.flop_s and bandwidth > 1.5e12 and not framework.transformer_engine
+    flash2_on_hopper = "fp8" in device.flop_s and bandwidth > _HOPPER_MIN_BANDWIDTH and not framework.transformer_engine
     attention_rate = non_fp8_rate * (
         constants.flash2_on_hopper_efficiency if flash2_on_hopper and fused else constants.attention_efficiency
     )
@@ -123,26 +123,20 @@ def compute_times(spec: Spec, device: DeviceSpecs, bandwidth: float, constants: 
     if spec.precision.autocast and DTYPE_BYTES[spec.precision.params] > width:
         traffic_s += 2 * (4 + width) * all_matmuls.weight_elements / bandwidth
     if spec.micro_batches > 1 and not model.lora and spec.parallelism.zero_level < 2:  # gradient accumulation
-        traffic_s += (
-            (2 * DTYPE_BYTES[spec.precision.grads] + width)
-            * all_matmuls.weight_elements
-            / bandwidth
-            * (not framework.transformer_engine)
-        )
+        accumulation_bytes = (2 * DTYPE_BYTES[spec.precision.grads] + width) * all_matmuls.weight_elements
+        traffic_s += accumulation_bytes / bandwidth * (not framework.transformer_engine)
 
     matmuls_per_weight = 2 if model.lora else 3  # a frozen weight gets no gradient of its own
     layer_s = matmuls_per_weight * matmul_s(all_matmuls) + 3 * matmul_s(adapters) + traffic_s + scores_s
     attention_backward_s = attention_s * (_FUSED_ATTENTION_BACKWARD_RATIO if fused else 2)
     layer_s += attention_s + attention_backward_s
     checkpointing = performance.activation_checkpointing_type
+    forward_traffic_s = (traffic_s + scores_s) / 3
     recompute_s = {
         "none": 0.0,
         "selective": 0.0 if fused else attention_s + scores_s / 3,
-        "selective_op": matmul_s(recomputed)
-        + matmul_s(adapters)
-        + attention_s * (not fused)
-        + (traffic_s + scores_s) / 3,
-        "full": matmul_s(all_matmuls) + matmul_s(adapters) + attention_s + (traffic_s + scores_s) / 3,
+        "selective_op": matmul_s(recomputed) + matmul_s(adapters) + attention_s * (not fused) + forward_traffic_s,
+        "full": matmul_s(all_matmuls) + matmul_s(adapters) + attention_s + forward_traffic_s,
     }[checkpointing]
 
     # Launch overhead sets a lower bound: the device cannot run ops faster than the CPU launches them.

@@ -76,13 +76,10 @@ def _update_temporary_bytes(spec: Spec, state: ModelState) -> float:
     """Bytes of the temporary tensors of the optimizer step."""
     if spec.optimizer.offload:
         return 0.0
-    total = (
-        0.0 if spec.optimizer.fused else state.shard_count * min(4.0, state.optimizer / max(state.shard_count, 1) / 2)
-    )
+    updated = state.shard_count
+    total = 0.0 if spec.optimizer.fused else updated * min(4.0, state.optimizer / max(updated, 1) / 2)
     if uses_deepspeed(spec) and spec.precision.grads != "fp32":  # master weights need fp32 gradients
-        total += 4 * (
-            min(state.shard_count, _DEEPSPEED_SUB_GROUP) if spec.parallelism.zero_level == 3 else state.shard_count
-        )
+        total += 4 * (min(updated, _DEEPSPEED_SUB_GROUP) if spec.parallelism.zero_level == 3 else updated)
     return total
 
 

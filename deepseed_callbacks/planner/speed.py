@@ -15,6 +15,7 @@ from .weights import DeviceParameters, device_parameters
 
 _BACKWARD_FRACTION = 2 / 3  # of a micro-batch's time; backward takes twice as long as forward
 _CPU_ADAM_PARAMS_PER_S = 5e8  # DeepSpeed's CPU Adam, on the few cores available per device
+_UNFUSED_OPTIMIZER_TRAFFIC = 2.5  # memory traffic of an unfused optimizer, relative to a fused one
 _NEWTON_SCHULZ_FLOPS = 30  # per weight and matrix row, for Muon's five iterations of three matmuls
 
 
@@ -115,7 +116,7 @@ def _optimizer_s(spec: Spec, device: DeviceSpecs, bandwidth: float, state: Model
     # Optimizer state and weights are read and written. Gradients also have their norm taken, and are clipped and
     # zeroed.
     moved = 2 * (state.optimizer + state.shard_count * DTYPE_BYTES[spec.precision.params]) + 5 * gradients
-    total = moved * (1 if spec.optimizer.fused else 2.5) / bandwidth
+    total = moved * (1 if spec.optimizer.fused else _UNFUSED_OPTIMIZER_TRAFFIC) / bandwidth
     if spec.optimizer.optimizer_type == "muon":
         rows = spec.model.lora.rank if spec.model.lora else spec.model.hidden_sz
         total += _NEWTON_SCHULZ_FLOPS * state.shard_count * rows / sustained_flop_s(device, spec.precision.compute)
