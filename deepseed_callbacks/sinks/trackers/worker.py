@@ -22,9 +22,8 @@ _PERIOD_S = 3.0  # the longest that the thread sleeps when nothing wakes it
 _UPLOAD_INTERVAL_S = 3.0  # between uploads, so that one request carries many steps
 _FIRST_CHARTS_S = 60.0  # until the first charts, and the shortest time between two uploads of them
 _CHARTS_SHARE = 0.2  # the share of the overhead budget that drawing charts may take
-_CHARTS_SPACING = (
-    0.1  # least gap between charts, as a share of the run so far, so that a long run does not pile up images
-)
+# The least gap between charts, as a share of the run so far, so that a long run does not pile up images.
+_CHARTS_SPACING = 0.1
 _FINAL_UPLOAD_S = 14.0  # the longest that the user's `run.finish()` waits for the remaining records and charts
 _PIPELINE_WAIT_S = 5.0  # the part of that wait in which the pipeline hands over the steps that it still holds
 

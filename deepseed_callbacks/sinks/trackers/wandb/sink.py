@@ -99,8 +99,8 @@ class WandbSink(Tracker):
         if run.disabled:
             self.may_create_run, self.search_done = False, True
             return
-        self._run, self.in_user_run = run, True
         self._shared_rows = SharedRows(run, any(map(_is_framework_logger, self.framework_loggers)))
+        self._run, self.in_user_run = run, True  # after `_shared_rows`, since this lets the upload thread start
         # The user often finishes the run before the monitor closes, and a finished run accepts no more data.
         self._finish_hook = FinishHook(run, self._before_run_finishes)
         self._update_hooks()
