@@ -6,6 +6,8 @@ import pytest
 
 from deepseed_callbacks.core import shutdown
 
+pytest_plugins = ["pytester", "tests.plugin"]
+
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1", NO_GCE_CHECK="true", TOKENIZERS_PARALLELISM="false")
 os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
