@@ -24,14 +24,29 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from playwright.sync_api import Browser, Frame, Locator, Page, sync_playwright
+import pytest
+from playwright.sync_api import Browser, Frame, Locator, Page, Playwright, sync_playwright
+from playwright.sync_api import Error as PlaywrightError
 
 from deepseed_callbacks.server.access import Access
 from deepseed_callbacks.server.app import Server
 from deepseed_callbacks.server.listener import listening
+from tests.plugin import leave_out_if_quick
 
 PATIENCE_S = 60
 
+_BROWSER_NAMES = [
+    "chromium",
+    "chromium-browser",
+    "google-chrome",
+    "google-chrome-stable",
+    "chrome",
+    "microsoft-edge",
+    "microsoft-edge-stable",
+]
+_MACOS_BROWSERS = [
+    f"/Applications/{name}.app/Contents/MacOS/{name}" for name in ("Chromium", "Google Chrome", "Microsoft Edge")
+]
 _CHROMIUM_FLAGS = [
     "--disable-gpu",
     "--disable-quic",
@@ -131,15 +146,30 @@ def get_json(url: str) -> Any:
 
 @contextmanager
 def chromium() -> Iterator[Browser]:
-    """The system's Chromium, able to reach loopback only."""
-    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if path is None:
-        raise RuntimeError("The browser tests need chromium on PATH. On Debian: apt-get install chromium")
-    with (
-        sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=path, args=_CHROMIUM_FLAGS) as ours,
-    ):
-        yield ours
+    """A Chromium that can reach loopback only. Skips the test if no browser on this machine starts."""
+    leave_out_if_quick("a browser")
+    with sync_playwright() as playwright, _launch(playwright) as browser:
+        yield browser
+
+
+def _launch(playwright: Playwright) -> Browser:
+    """Launch the first browser that starts: the system's, then the one that Playwright downloaded.
+
+    A browser can be present and still not start, such as Ubuntu's placeholder for its snap, or a download whose system
+    libraries are missing.
+    """
+    names = [os.environ.get("CHROME_BIN", ""), *_BROWSER_NAMES, *_MACOS_BROWSERS]
+    failures = []
+    for path in [*dict.fromkeys(filter(None, map(shutil.which, names))), None]:
+        try:
+            return playwright.chromium.launch(executable_path=path, args=_CHROMIUM_FLAGS)
+        except PlaywrightError as error:
+            if path is not None:
+                failures.append(f" {path} did not start: {error.message.splitlines()[0]}")
+    pytest.skip(
+        "needs Chromium, Chrome or Edge. Install one (Debian: `apt-get install chromium`), set CHROME_BIN to its path, "
+        "or run `.venv/bin/playwright install --with-deps chromium`." + "".join(failures)
+    )
 
 
 @dataclass

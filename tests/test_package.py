@@ -15,6 +15,7 @@ import pytest
 from deepseed_callbacks import load_run
 from deepseed_callbacks.cli import main
 from tests.browser import get_json, open_tab, tensorboard
+from tests.prerequisites import require_git_checkout, require_package_index
 from tests.support import ROOT, run_python
 
 
@@ -78,7 +79,9 @@ def _call(*command, **options):
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
-    """A git repository of the files that a clone would have."""
+    """A git repository of the files that a clone would have, for tests that build the package from it."""
+    require_git_checkout(ROOT)
+    require_package_index()
     copy = tmp_path_factory.mktemp("repository")
     for name in _call("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT).split("\0"):
         if (ROOT / name).is_file():

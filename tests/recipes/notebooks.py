@@ -1,6 +1,7 @@
 """Runs a notebook's cells from top to bottom, in a real kernel."""
 
 import os
+import re
 from pathlib import Path
 
 import nbformat
@@ -9,6 +10,7 @@ from jupyter_client.kernelspec import KernelSpecManager
 from nbclient import NotebookClient
 
 from tests.browser import open_page
+from tests.prerequisites import require_model
 from tests.recipes.jobs import EXAMPLES, PATIENCE_S, environment, free_port
 
 NOTEBOOKS = EXAMPLES / "notebooks"
@@ -18,7 +20,15 @@ class Notebook:
     def __init__(self, name):
         self.document = nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4)
 
+    @property
+    def small_model(self):
+        """The Hugging Face model that the notebook loads with RECIPE_SIZE=small."""
+        source = "\n".join(cell.source for cell in self.document.cells)
+        (name,) = re.findall(r'^MODEL = "(\S+)" if SMALL', source, re.MULTILINE)
+        return name
+
     def run(self, **variables):
+        require_model(self.small_model)
         # With no folders to search, the kernel is this interpreter's own, whatever others the developer has installed.
         kernel = AsyncKernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
         client = NotebookClient(self.document, km=kernel, timeout=PATIENCE_S, startup_timeout=PATIENCE_S)

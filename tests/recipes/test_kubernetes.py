@@ -9,7 +9,7 @@ import sys
 import urllib.request
 import zipfile
 from contextlib import ExitStack, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import kubernetes_validate
@@ -18,6 +18,7 @@ import yaml
 
 from deepseed_callbacks import load_run
 from tests.browser import get_json
+from tests.prerequisites import require_kubectl, require_package_index, require_recent_kubectl
 from tests.recipes.jobs import INTEGRATIONS, assert_one_epoch_of_tiny_gpt, call, environment, free_port, started
 from tests.support import ROOT, until
 
@@ -29,8 +30,7 @@ SECRETS = {("deepseed-token", "token"): "0123456789abcdef" * 3}
 @cache
 def rendered(folder):
     """The folder's objects, by kind."""
-    if shutil.which("kubectl") is None:
-        raise RuntimeError("These tests need kubectl on PATH. It is conda-forge's kubernetes-client.")
+    kubectl = require_kubectl()
     # Some builds of kubectl ask the current cluster for its version first. This one is a port of ours that refuses.
     with socket.socket() as nobody:
         nobody.bind(("127.0.0.1", 0))
@@ -39,9 +39,10 @@ def rendered(folder):
         Path("kubeconfig").write_text(
             yaml.dump({"clusters": [cluster], "contexts": [context], "current-context": "none"})
         )
-        command = ["kubectl", "kustomize", INTEGRATIONS / "kubernetes" / folder]
         alone = environment(HOME=os.getcwd(), KUBECONFIG=os.path.abspath("kubeconfig"))
-        text = subprocess.check_output(command, env=alone, text=True, timeout=120)
+        output_of = partial(subprocess.check_output, env=alone, text=True, timeout=120)
+        require_recent_kubectl(output_of([kubectl, "version", "--client"]))
+        text = output_of([kubectl, "kustomize", INTEGRATIONS / "kubernetes" / folder])
     return {item["kind"]: item for item in yaml.safe_load_all(text)}
 
 
@@ -123,6 +124,7 @@ def test_the_gpu_job_differs_only_in_its_limits():
 
 
 def test_the_files_that_the_image_copies_build_the_package(tmp_path):
+    require_package_index()
     copy_as_the_image_does(tmp_path)
     call(sys.executable, "-m", "build", "--wheel", "--outdir", "wheel", tmp_path / "opt/deepseed")
     with zipfile.ZipFile(next(Path("wheel").glob("*.whl"))) as wheel:
