@@ -3,13 +3,19 @@ BIN := .venv/bin
 TRANSFORMERS4 := transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2 datasets==4.4.2
 TESTS ?= tests/frameworks/test_trainer.py tests/nn tests/probes tests/test_harmless.py tests/torch_utils
 
-.PHONY: demo test test-transformers4 lint docs
+.PHONY: demo check test test-transformers4 lint docs
 .PRECIOUS: .venv/with-%
 
 demo: .venv/with-transformers
 	$(BIN)/deepseed demo $(ARGS)
 
+# Lint, types, and the tests that need no browser, server, download or second process.
+check: lint
+	$(BIN)/pytest --quick --numprocesses 2 --dist loadfile $(ARGS)
+
+# Every test. One whose browser, tool or model cannot be installed is skipped, or fails under CI=true.
 test: .venv/with-dev
+	-$(BIN)/python -m tests.install_tools
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 # Only xdist is loaded, since the newer huggingface_hub registers a pytest plugin that the older one lacks.
