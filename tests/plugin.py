@@ -15,6 +15,8 @@ import socket
 import subprocess
 import sys
 import sysconfig
+import threading
+import time
 import traceback
 from contextlib import contextmanager
 from pathlib import Path
@@ -44,6 +46,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("quick"):
         config.pluginmanager.register(QuickMode())
+        skip_on_a_thread = "ignore:(?s).*left out by --quick:pytest.PytestUnhandledThreadExceptionWarning"
+        config.addinivalue_line("filterwarnings", skip_on_a_thread)
     if os.environ.get("CI", "").lower() in ("true", "1"):
         config.pluginmanager.register(SkipsFail())
 
@@ -60,7 +64,7 @@ class SkipsFail:
     @pytest.hookimpl(wrapper=True, tryfirst=True)  # the outermost wrapper, so that it sees the final outcome
     def pytest_runtest_makereport(self, item):
         report = yield
-        if not item.get_closest_marker("gpu") and not hasattr(report, "wasxfail"):
+        if not item.get_closest_marker("gpu"):
             self._fail_if_skipped(report)
         return report
 
@@ -72,10 +76,8 @@ class SkipsFail:
 
     @staticmethod
     def _fail_if_skipped(report):
-        if report.skipped:
-            reason = report.longrepr[2].removeprefix("Skipped: ")
-            if not reason.startswith(_LEFT_OUT):
-                report.outcome, report.longrepr = "failed", f"Under CI=true a skip is a failure: {reason}"
+        if _is_skip(report) and not _is_left_out(report):
+            report.outcome, report.longrepr = "failed", f"Under CI=true a skip is a failure: {_skip_reason(report)}"
 
 
 class QuickMode:
@@ -89,11 +91,13 @@ class QuickMode:
 
     def __init__(self):
         self._reason = None  # why the running test is left out
+        self._stopped_a_thread = False  # whether the skip was raised off the main thread, where pytest cannot see it
         self._commands = set()  # what libraries ran since the last report
         self._all_commands = set()  # the same from every report, including those of xdist's workers
 
     def leave_out(self, need):
         self._reason = f"{_LEFT_OUT}needs {need}"
+        self._stopped_a_thread = threading.current_thread() is not threading.main_thread()
         pytest.skip(self._reason, allow_module_level=True)
 
     def _guard(self, call, need):
@@ -108,19 +112,34 @@ class QuickMode:
 
         return guarded
 
+    def _guard_sleep(self, sleep):
+        """End a test that is polling for the work of another thread, once that thread has been stopped by a guard."""
+
+        def guarded(seconds):
+            if self._stopped_a_thread and threading.current_thread() is threading.main_thread():
+                self._stopped_a_thread = False  # only once, so that the test's clean-up may sleep
+                pytest.skip(self._reason)
+            sleep(seconds)
+
+        return guarded
+
     @contextmanager
     def _guarding(self):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(QuickMode, "active", self)
+            patch.setattr(time, "sleep", self._guard_sleep(time.sleep))
             for owner, name, need in _GUARDED_CALLS:
                 patch.setattr(owner, name, self._guard(getattr(owner, name), need))
             yield
 
     def _skip_if_left_out(self, report):
         """Report the skip even if it was raised on another thread, or the code under test caught it."""
-        reason, self._reason = self._reason, None
-        if reason is not None and not report.skipped:
-            report.outcome, report.longrepr = "skipped", (__file__, 0, reason)
+        reason, self._reason, self._stopped_a_thread = self._reason, None, False
+        if reason is None and _is_left_out(report):
+            reason = _skip_reason(report)  # from a fixture that an earlier test has already set up
+        if reason is not None:
+            # Every report names this file as its location, so that the summary has one line for each reason.
+            report.outcome, report.longrepr = "skipped", (__file__, 1, reason)
         return report
 
     @pytest.hookimpl(wrapper=True)
@@ -145,6 +164,19 @@ class QuickMode:
     def pytest_terminal_summary(self, terminalreporter):
         if self._all_commands:
             terminalreporter.line(f"Commands that libraries ran under --quick: {', '.join(sorted(self._all_commands))}")
+
+
+def _is_skip(report):
+    return report.skipped and not hasattr(report, "wasxfail")  # pytest counts an expected failure as skipped
+
+
+def _skip_reason(report):
+    _path, _line, reason = report.longrepr
+    return reason.removeprefix("Skipped: ")
+
+
+def _is_left_out(report):
+    return _is_skip(report) and _skip_reason(report).startswith(_LEFT_OUT)
 
 
 def _is_library_query(frame):

@@ -140,7 +140,7 @@ def test_quick_leaves_out_every_way_to_a_process_or_the_network_and_ci_accepts_t
     pytester.makepyfile(test_at_import="import os; os.system('echo > started')\ndef test_anything(): pass")
     with socket.create_server(("127.0.0.1", 0)) as server:
         source = f"""
-    import asyncio, contextlib, multiprocessing, os, socket, subprocess, sys, threading
+    import asyncio, contextlib, multiprocessing, os, socket, subprocess, sys, threading, time
     import pytest
 
     COMMAND = [sys.executable, "-c", "open('started', 'w')"]
@@ -166,10 +166,14 @@ def test_quick_leaves_out_every_way_to_a_process_or_the_network_and_ci_accepts_t
         thread = threading.Thread(target=lambda: subprocess.run(COMMAND))
         thread.start()
         thread.join()
+    def test_polling_for_a_thread():
+        threading.Thread(target=lambda: subprocess.run(COMMAND)).start()
+        while not os.path.exists("started"):
+            time.sleep(0.01)
     def test_needs_nothing(): pass
     """
         result = run_pytest(HIDE_INSTALLED_TOOLS + MISSING_PREREQUISITES + source, "--quick", ci=True)
-    result.assert_outcomes(passed=1, skipped=1 + 5 + 11)
+    result.assert_outcomes(passed=1, skipped=1 + 5 + 12, warnings=0)
     assert result.ret == 0 and not Path("started").exists()
 
 
