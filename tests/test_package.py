@@ -93,6 +93,12 @@ def repository(tmp_path_factory):
     return copy
 
 
+@pytest.fixture(autouse=True)
+def _no_pythonpath(monkeypatch):
+    """A checkout on the developer's PYTHONPATH would hide the package that a test has installed."""
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+
+
 def _environment_with(requirement, folder):
     """A new environment that borrows the dependencies, but not the checkout's editable install."""
     _call(sys.executable, "-m", "venv", "--without-pip", folder)
