@@ -6,7 +6,7 @@ import re
 
 from ..core.hardware import host_memory_bytes
 from ..core.schema import Record
-from .rule import Context, Episodes, Rule, SignalsByRank
+from .rule import Episodes, Rule, RuleContext, SignalsByRank
 from .words import size
 
 _OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|can't allocate memory|ALLOC_FAILED", re.IGNORECASE)
@@ -16,7 +16,7 @@ _CATEGORIES = ("activations", "optimizer", "parameters", "gradients", "buckets")
 class _Breakdown(Rule):
     """Keeps each rank's last measured memory by category."""
 
-    def __init__(self, run: Context) -> None:
+    def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
         self._last: dict[int, tuple[int, dict[str, float]]] = {}
 
@@ -59,7 +59,7 @@ class MemoryPressure(_Breakdown):
 
     DEVICE, HOST = 0.95, 0.9  # of the capacity
 
-    def __init__(self, run: Context) -> None:
+    def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
         self._episodes = Episodes(1, 100)
         capacity = run.hardware.get("memory_bytes")
@@ -93,7 +93,7 @@ class OutOfMemory(_Breakdown):
     kind = "out_of_memory"
     reads = ("memory/parameters_bytes", "time/step_ms")
 
-    def __init__(self, run: Context) -> None:
+    def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
         self._episodes = Episodes(1, 50)
 

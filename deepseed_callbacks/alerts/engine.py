@@ -15,7 +15,7 @@ from .gradients import GradientExplosion, NoGradient, VanishingGradient
 from .leak import MemoryLeak
 from .loss import LossScaleCollapse, LossSpike, LossVariance
 from .non_finite import NonFinite
-from .rule import Context, Rule, SignalsByRank
+from .rule import Rule, RuleContext, SignalsByRank
 from .slow_layer import SlowLayer
 from .speed import DataBottleneck, GpuThrottled, Slowdown
 from .stall import Stall
@@ -47,7 +47,7 @@ _MOST_KEY_SETS = 64
 
 class AlertEngine:
     def __init__(self, meta: Mapping[str, Any], heartbeat: Heartbeat, progress: Progress) -> None:
-        self._run = Context(meta, heartbeat, progress)
+        self._run = RuleContext(meta, heartbeat, progress)
         self._rules = [rule(self._run) for rule in RULES] if meta.get("first_step") is not None else []
         self._stall = next((rule for rule in self._rules if isinstance(rule, Stall)), None)
         self._running: Rule | None = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..core.schema import GATE_CLOSED, GATE_OPEN, Record
-from .rule import Context, Episodes, Rule, SignalsByRank
+from .rule import Episodes, Rule, RuleContext, SignalsByRank
 from .words import some
 
 
@@ -17,7 +17,7 @@ class GateSaturation(Rule):
 
     SHARE = 0.95
 
-    def __init__(self, run: Context) -> None:
+    def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
         self._episodes = Episodes(2, 3)
 
@@ -47,7 +47,7 @@ class ExpertCollapse(Rule):
     FEW = 16  # with more experts than this, many are idle on any one subject
     LEAST_MEAN_LOAD = 8  # tokens; below it, counts are pooled over deep steps
 
-    def __init__(self, run: Context) -> None:
+    def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
         self._episodes = Episodes(2, 3)
         self._pooled: dict[str, list[float]] = {}

@@ -10,7 +10,7 @@ from statistics import median
 
 from ..core.schema import Record
 from ..core.signals import ParametersWithoutGradient
-from .rule import Context, Episodes, Rule, SignalsByRank
+from .rule import Episodes, Rule, RuleContext, SignalsByRank
 from .words import plural, some
 
 _DETACHED = (
@@ -30,7 +30,7 @@ class NoGradient(Rule):
     DEEP_STEPS = 5  # for a layer that some ranks hold none of
     MOST_ALERTS = 3  # at one step
 
-    def __init__(self, run: Context) -> None:
+    def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
         self._reports: dict[int, Mapping[str, ParametersWithoutGradient]] = {}
         self._named: set[str] = set()
@@ -88,7 +88,7 @@ class VanishingGradient(Rule):
     RATIO = 1e-4
     FIRST_STEP = 9  # zero-initialised layers hold back what is before them at first
 
-    def __init__(self, run: Context) -> None:
+    def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
         self._episodes = Episodes(2, 3)
         stacks: dict[str, list[str]] = defaultdict(list)
@@ -129,7 +129,7 @@ class GradientExplosion(Rule):
     ADOPT_AFTER = 50
     CALM_STEPS = 50
 
-    def __init__(self, run: Context) -> None:
+    def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
         self._last_seen: int | None = None  # the last step on which it had exploded
         self._norms: deque[float] = deque(maxlen=100)

@@ -8,7 +8,7 @@ from itertools import pairwise
 from statistics import median_low
 
 from ..core.schema import Record
-from .rule import Context, Rule, SignalsByRank
+from .rule import Rule, RuleContext, SignalsByRank
 from .words import size
 
 _Point = tuple[int, float]  # (step, bytes)
@@ -85,7 +85,7 @@ class MemoryLeak(Rule):
     kind = "memory_leak"
     reads = ("memory/allocated_bytes", "memory/optimizer_bytes", "train/epoch")
 
-    def __init__(self, run: Context) -> None:
+    def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
         self._floors: dict[tuple[str, int], _Floors] = {}  # by place and rank
         self._breakdowns: deque[Record] = deque(maxlen=2)

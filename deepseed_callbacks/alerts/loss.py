@@ -7,7 +7,7 @@ from itertools import pairwise
 from statistics import fmean, median
 
 from ..core.schema import Record
-from .rule import Context, Episodes, Rule, SignalsByRank
+from .rule import Episodes, Rule, RuleContext, SignalsByRank
 
 # A loss that has fallen almost to 0 is ragged in its own terms, so changes must also show against where it began.
 _OF_START = 0.05
@@ -24,7 +24,7 @@ class LossSpike(Rule):
     RAGGED, RAGGED_OVER_START = 0.2, 3.0  # where a few hard samples make the loss, it has a long tail
     ADOPT_AFTER = 30  # steps, after which the higher loss is the new level
 
-    def __init__(self, run: Context) -> None:
+    def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
         self._episodes = Episodes(1, 50)
         self._count = self._high = 0
@@ -79,7 +79,7 @@ class LossVariance(Rule):
     OVER_CALM = 4.0  # times the noisiest of the recent calm blocks
     OF_LEVEL = 0.1
 
-    def __init__(self, run: Context) -> None:
+    def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
         self._episodes = Episodes(2, 3)
         self._losses: list[float] = []
@@ -122,7 +122,7 @@ class LossScaleCollapse(Rule):
     SKIPS = 10  # in a row, once the scale has been found
     SKIPS_AT_START = 50  # a scale may start at 2**32
 
-    def __init__(self, run: Context) -> None:
+    def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
         self._episodes = Episodes(1, 100)
         self._skips = 0

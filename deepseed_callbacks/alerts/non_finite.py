@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from ..core.schema import Record, Severity
 from ..core.signals import NonFiniteOrigin
-from .rule import Context, Episodes, Rule, SignalsByRank
+from .rule import Episodes, Rule, RuleContext, SignalsByRank
 
 _CLEAN_STEPS = 50  # in a row, to end an episode
 
@@ -36,7 +36,7 @@ class NonFinite(Rule):
 
     kind = "non_finite"
 
-    def __init__(self, run: Context) -> None:
+    def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
         self._episodes = Episodes(1, _CLEAN_STEPS)  # keyed by whether the loss scaler skipped the update
 

@@ -16,7 +16,7 @@ SignalsByRank = Mapping[int, Signals]  # has only the ranks that sent some
 
 
 @dataclass
-class Context:
+class RuleContext:
     """The run that is being examined."""
 
     meta: Mapping[str, Any]
@@ -46,7 +46,7 @@ class Rule:
     reads: ClassVar[tuple[str, ...] | None] = None
     finite_only: ClassVar[bool] = False  # not shown steps that were skipped, or whose loss is not finite
 
-    def __init__(self, run: Context) -> None:
+    def __init__(self, run: RuleContext) -> None:
         self.run = run
 
     def examine(self, record: Record, signals: SignalsByRank) -> None:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 
 from ..core.schema import Record
-from .rule import Context, Rule, SignalsByRank
+from .rule import Rule, RuleContext, SignalsByRank
 from .words import ms, plural
 
 _Key = tuple[str, str]  # (metric, layer)
@@ -25,7 +25,7 @@ class SlowLayer(Rule):
     DEEP_STEPS_IN_NOISE = 12
     SLICES_MS = 15.0  # while training competes for a core, less than this may be other programs' turns
 
-    def __init__(self, run: Context) -> None:
+    def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
         self._groups: list[list[str]] = []
         self._streaks: dict[_Key, list[float]] = {}  # the excess on each of its deep steps

@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from ..core.schema import Record
-from .rule import Context, Episodes, Rule, SignalsByRank
+from .rule import Episodes, Rule, RuleContext, SignalsByRank
 from .words import ms
 
 _BLOCK = 10  # steps that are judged together
@@ -19,7 +19,7 @@ _PHASE_KEYS = tuple(f"time/{phase}_ms" for phase in _PHASES)
 class _Blocks:
     """Gathers the steps that have a scalar."""
 
-    def __init__(self, key: str, run: Context) -> None:
+    def __init__(self, key: str, run: RuleContext) -> None:
         self._key, self._block = key, list[Record]()
         self._warm = run.start + _WARM_UP
 
@@ -43,7 +43,7 @@ class DataBottleneck(Rule):
     LEAST_MS = 5.0  # for each step
     PLAIN_SHARE = 0.5  # one block is enough when the median step waits this much, and twice LEAST_MS
 
-    def __init__(self, run: Context) -> None:
+    def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
         self._episodes = Episodes(self.BLOCKS, 5)
         self._blocks = _Blocks("time/data_ms", run)
@@ -119,7 +119,7 @@ class Slowdown(Rule):
     LEAST_MS = 2.0
     HISTORY = 64  # blocks, spread evenly over the run
 
-    def __init__(self, run: Context) -> None:
+    def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
         self._blocks = _Blocks("time/step_ms", run)
         self._split: Mapping[str, float] = {}  # of the latest step that has phases
@@ -199,7 +199,7 @@ class GpuThrottled(Rule):
 
     READINGS = 5
 
-    def __init__(self, run: Context) -> None:
+    def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
         self._episodes = Episodes(self.READINGS, 300)
 

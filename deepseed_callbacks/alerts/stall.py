@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 
 from ..core.schema import Alert, Record
-from .rule import Context, Rule, SignalsByRank
+from .rule import Rule, RuleContext, SignalsByRank
 from .words import duration
 
 _SLOW_WORK = re.compile(r"save|evaluat|validat|predict|generate|compile|push_to_hub|upload")  # function names
@@ -29,7 +29,7 @@ class Stall(Rule):
     SLOW_WORK_S = 600.0  # before the first step, and in evaluation, saving or compilation
     REPEAT_S = 60.0  # between records of the zero rate
 
-    def __init__(self, run: Context) -> None:
+    def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
         self._steps_ms: deque[float] = deque(maxlen=100)
         self._silence = (run.heartbeat.at, 0.0)  # since when, and for how long so far

@@ -8,7 +8,7 @@ from statistics import median, median_high, median_low
 from typing import NamedTuple
 
 from ..core.schema import Record
-from .rule import Context, Rule, SignalsByRank
+from .rule import Rule, RuleContext, SignalsByRank
 from .words import ms
 
 _PHASES = ("data", "forward", "backward", "optimizer", "other")
@@ -34,7 +34,7 @@ class Straggler(Rule):
     SHARE = 0.25
     LEAST_MS = 5.0
 
-    def __init__(self, run: Context) -> None:
+    def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
         self._votes: deque[_Vote | None] = deque(maxlen=self.WINDOW)
         self._named: dict[int, int] = {}  # rank → the last step at which it was late

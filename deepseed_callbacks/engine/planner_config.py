@@ -51,7 +51,7 @@ class PlannerConfigRecorder:
             reason = self._fixed.get("unplannable", "no token ids were seen among the model's inputs.")
             self._context.metadata.set("setup", {"unplannable": reason})
             return
-        devices, micro = layout.world_size * layout.replicas, -(-rows // layout.replicas)
+        devices, micro = layout.world_size * layout.data_parallel_devices, -(-rows // layout.data_parallel_devices)
         data = {"gbs": micro * devices * max(self._forwards, 1), "seqlen": length, "microbatch_sz": micro}
         self._context.metadata.set("setup", self._fixed | {"data": data, "hardware": {"num_devices": devices}})
 

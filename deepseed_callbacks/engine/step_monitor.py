@@ -120,7 +120,7 @@ class StepMonitor:
         """Rank 0 writes the records, and every other rank sends its metrics to rank 0."""
         layout, metadata, guard = self.layout, self._metadata, self.guard
         if job.rank:
-            return Reporter(job, layout.whole, metadata, guard, self.alert_handler)
+            return Reporter(job, layout.holds_whole_tensors, metadata, guard, self.alert_handler)
 
         def create_sinks() -> None:
             self._sinks = SinkGroup.create(options.sinks, framework.trackers)
@@ -129,7 +129,7 @@ class StepMonitor:
         gatherer = None
         if job.world_size > 1:
             replicas = framework.batch_replicas or layout.batch_replicas
-            gatherer = StoreGatherer(job, metadata.snapshot(), replicas, layout.whole, metadata, guard)
+            gatherer = StoreGatherer(job, metadata.snapshot(), replicas, layout.holds_whole_tensors, metadata, guard)
         return RecordPipeline(
             metadata,
             self._sinks,

@@ -71,7 +71,7 @@ class BackwardDetector:
 
     def _end(self) -> None:
         # Sharded gradients are written by FSDP, and need not pass a parameter's hook.
-        can_tell = bool(self._parameter_hooks) and self._monitor.layout.whole
+        can_tell = bool(self._parameter_hooks) and self._monitor.layout.holds_whole_tensors
         changed_gradients = self._accumulated or not can_tell
         self._running = self._accumulated = False
         self._monitor.backward_end()

@@ -13,7 +13,7 @@ from ..engine.describe import FrameworkInfo
 from ..engine.post_run import PostRunLogger
 from ..engine.step_monitor import StepMonitor
 from ..instrument.timeline import IDLE
-from ..pipeline.ranks.job import in_a_job
+from ..pipeline.ranks.job import is_distributed
 from ..probes.base import MicroBatchResult
 from ..sharding.choose import engine_of
 from ..torch_utils.compat import anything_is_compiled, compiler_is_active
@@ -43,7 +43,7 @@ class LoopAdapter(Adapter):
         self.start(model, partial(self._setup, model, optimizers, scaler, accelerator))
 
     def _setup(self, model: nn.Module, optimizers: Sequence[Any], scaler: Any, accelerator: Any) -> None:
-        if model is unwrap_model(model) and (anything_is_compiled() or in_a_job()):
+        if model is unwrap_model(model) and (anything_is_compiled() or is_distributed()):
             model = outermost(model)  # the user may have passed the model without its wrapper
         scaler = scaler or getattr(accelerator, "scaler", None)
         scaler = scaler or next((each.scaler for each in optimizers if is_a(each, "AcceleratedOptimizer")), None)

@@ -25,7 +25,9 @@ class Comm(Probe):
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
-        self._limit = "The job is a single process." if context.layout.world_size == 1 else context.layout.comm_limit
+        self._limit = (
+            "The job is a single process." if context.layout.world_size == 1 else context.layout.why_comm_untimed
+        )
         self.mark_unavailable(self._limit)
         self.cadence = Cadence.DEEP if self._limit else Cadence.EVERY_STEP
         self._patcher = MethodPatcher()
@@ -58,7 +60,7 @@ class Comm(Probe):
     def attach_hooks(self, step: Step) -> None:
         if step.deep and not self._limit:
             begin, end = (partial(self.callback(event), step) for event in (self._begin, self._end))
-            for owner, name in self.context.layout.collectives():
+            for owner, name in self.context.layout.collective_methods():
                 self._patcher.wrap(owner, name, partial(self._collective, begin, end))
 
     def _collective(self, begin: Any, end: Any, call: Any, *args: Any, **kwargs: Any) -> Any:

@@ -29,7 +29,7 @@ class GradientSamples:
 
     def __init__(self, layout: Layout) -> None:
         self._parameters: dict[str, Tensor] = {}
-        for parameter in layout.model.parameters() if layout.whole else ():
+        for parameter in layout.model.parameters() if layout.holds_whole_tensors else ():
             layer = layout.layers.owner(parameter)
             if layer and parameter.requires_grad and not torch.nn.parameter.is_lazy(parameter):
                 limit = self._parameters[layer].numel() - 1 if layer in self._parameters else _LARGEST_SAMPLE

@@ -41,12 +41,14 @@ class Gradients(Probe):
         taken = [(squares.copy_to_host(step), divisor) for squares, divisor in (self._latest | self._used).values()]
         spent, self._latest, self._used, self._spent = self._spent, {}, {}, False
         layout = self.context.layout
-        reason = layout.limit
+        reason = layout.why_unreadable
         if step.scale_unknown:
             reason = f"The gradients of step {step.number} were scaled. Pass scaler= to watch()."
         elif spent:
             reason = "The optimizer steps inside backward, so the gradients are used before they can be read."
-        elif not taken or (layout.whole and not any(squares for squares, _ in taken)):  # a shard may be empty
+        elif not taken or (
+            layout.holds_whole_tensors and not any(squares for squares, _ in taken)
+        ):  # a shard may be empty
             reason = reason or f"No gradient was seen at step {step.number}."
         if reason:
             self.mark_unavailable(reason)

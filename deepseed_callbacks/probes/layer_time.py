@@ -62,7 +62,7 @@ class LayerTime(Probe):
 
     def attach_hooks(self, step: Step) -> None:
         """A bucket holds many layers' gradients, so reducing it is not the time of the one that happens to fill it."""
-        for owner, name in self.context.layout.flushes():
+        for owner, name in self.context.layout.bucket_flush_methods():
             suspend, resume = (partial(self.callback(each), step) for each in (self._suspend, self._resume))
             self._patcher.wrap(owner, name, partial(_between, suspend, resume))
 

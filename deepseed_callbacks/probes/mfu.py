@@ -71,4 +71,4 @@ class Mfu(Probe):
         if peak is None:
             return None, f"The peak speed of {name} in {precision} is not known."
         devices = len({parameter.device for parameter in parameters if parameter.device.type not in ("cpu", "meta")})
-        return peak * max(devices, self.context.layout.replicas, 1), None
+        return peak * max(devices, self.context.layout.data_parallel_devices, 1), None

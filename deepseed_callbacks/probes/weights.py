@@ -52,7 +52,9 @@ class Weights(Probe):
         outlines = tuple(
             (tuple(group.layers), tuple(map(Tensor.numel, group.tensors)), tuple(group.shares)) for group in groups
         )
-        current = self.context.layout.whole and all(isinstance(group.tensors[0], nn.Parameter) for group in groups)
+        current = self.context.layout.holds_whole_tensors and all(
+            isinstance(group.tensors[0], nn.Parameter) for group in groups
+        )
         before = _Before(Squares(), groups if current else None, [], plans(outlines, len(self.context.layers.names)))
         for group, plan in zip(groups, before.plans, strict=True):
             before.norms.take(norms(group.tensors, rough=True), group.layers, group.shares)
@@ -73,8 +75,8 @@ class Weights(Probe):
 
     def step_end(self, step: Step) -> None:
         measured, self._measured, self._before = self._measured, {}, {}
-        if self.context.layout.limit or not measured:
-            self.mark_unavailable(self.context.layout.limit or NO_UPDATE)
+        if self.context.layout.why_unreadable or not measured:
+            self.mark_unavailable(self.context.layout.why_unreadable or NO_UPDATE)
 
         def finish(metrics: RankMetrics) -> None:
             for weights, updates in measured.values():

@@ -42,14 +42,14 @@ def choose_layout(
 class Unreadable(Layout):
     """Stands in when the shards cannot be found, so that times, loss and activations are still measured."""
 
-    whole = False
+    holds_whole_tensors = False
 
     def __init__(self, layout: Layout, reason: str) -> None:
         super().__init__(layout.model, layout.optimizers, layout.layers, None, layout.world_size)
-        self.limit = self.comm_limit = reason
+        self.why_unreadable = self.why_comm_untimed = reason
 
     def state_tensors(self) -> Any:
-        raise NotImplementedError(self.limit)
+        raise NotImplementedError(self.why_unreadable)
 
     def sizes(self) -> list[tuple[int, bool]]:
         return []

@@ -8,14 +8,14 @@ from .layout import Layout, modules_that_are
 
 
 class DdpLayout(Layout):
-    comm_limit = None
+    why_comm_untimed = None
 
     def prepare(self) -> None:
         self.ddp = modules_that_are(self.model, "DistributedDataParallel")
         if self.ddp:
             self.batch_replicas = self.world_size // self.ddp[0].process_group.size()
         else:
-            self.comm_limit = "Communication under replicate() is not timed."
+            self.why_comm_untimed = "Communication under replicate() is not timed."
 
     def describe(self) -> dict[str, Any] | None:
         return {"kind": "DDP", "stage": 0, "offload": []}

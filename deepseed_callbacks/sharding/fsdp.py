@@ -19,8 +19,8 @@ _TENSOR_PARALLEL = ("tp", "tensor_parallel")
 class FsdpLayout(Layout):
     """Each shard's share is one over the number of ranks that hold the same elements."""
 
-    whole = False
-    comm_limit = "FSDP and tensor parallelism communicate where it cannot be seen without a profiler."
+    holds_whole_tensors = False
+    why_comm_untimed = "FSDP and tensor parallelism communicate where it cannot be seen without a profiler."
 
     def prepare(self) -> None:
         handles = (wrapper._handle for wrapper in modules_that_are(self.model, "FullyShardedDataParallel"))

@@ -38,9 +38,11 @@ def _state_of(optimizer: Any) -> list[torch.Tensor]:
 class Layout:
     """Finds the tensors of a model and its optimizers, which are known by their place in ``optimizers``."""
 
-    whole = True  # whether this rank's shards are the whole tensors; if not, the ranks' sums of squares add up
-    limit: str | None = None  # why weights and gradients cannot be read
-    comm_limit: str | None = "No communication between ranks was found to time."
+    holds_whole_tensors = (
+        True  # whether this rank's shards are the whole tensors; if not, the ranks' sums of squares add up
+    )
+    why_unreadable: str | None = None  # why weights and gradients cannot be read
+    why_comm_untimed: str | None = "No communication between ranks was found to time."
     batch_replicas = 1  # how many ranks work on the same batch
 
     def __init__(
@@ -56,7 +58,9 @@ class Layout:
     def prepare(self) -> None:
         """Look the model over, once."""
         if self.world_size > 1:
-            self.limit = "The model is not under DDP, FSDP or DeepSpeed, so its gradients are not averaged over ranks."
+            self.why_unreadable = (
+                "The model is not under DDP, FSDP or DeepSpeed, so its gradients are not averaged over ranks."
+            )
 
     def hook(self, patcher: MethodPatcher, guarded: Callable[..., None]) -> None:
         """Wrap whatever must be seen as it happens. ``guarded(work)`` runs our code there."""
@@ -74,7 +78,7 @@ class Layout:
         return None
 
     @property
-    def replicas(self) -> int:
+    def data_parallel_devices(self) -> int:
         """How many devices `nn.DataParallel` copies the model to."""
         return max([1, *(len(link.device_ids) for link in chain(self.model) if isinstance(link, nn.DataParallel))])
 
@@ -117,7 +121,7 @@ class Layout:
         return Shard(self.layers.owner(parameter), tensor, share, self.layers.name_of(parameter))
 
     def weights(self, optimizer: int) -> Shards:
-        parameters = [] if self.limit else self.trainable(optimizer)
+        parameters = [] if self.why_unreadable else self.trainable(optimizer)
         owners, names = list(map(self.layers.owner, parameters)), list(map(self.layers.name_of, parameters))
         return Shards(owners, parameters, [1.0] * len(parameters), names)
 
@@ -162,7 +166,7 @@ class Layout:
         """The most that buffers for reducing gradients have held since this was last asked."""
         return None
 
-    def flushes(self) -> list[tuple[Any, str]]:
+    def bucket_flush_methods(self) -> list[tuple[Any, str]]:
         """The objects, and the names of their methods, that reduce a full bucket in the middle of backward."""
         return []
 
@@ -170,6 +174,6 @@ class Layout:
         """Whether the coming backward ends by waiting for the ranks' gradients."""
         return False
 
-    def collectives(self) -> list[tuple[Any, str]]:
+    def collective_methods(self) -> list[tuple[Any, str]]:
         """The objects, and the names of their methods, through which all communication goes."""
         return []

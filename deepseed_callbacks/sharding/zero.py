@@ -37,32 +37,32 @@ class ZeroLayout(Layout):
         known = [kind for name, kind in BY_CLASS.items() if is_a(self._zero, name)]
         self._partitions = (known[0] if known else Partitions)(self._zero)
         self._stage = int(engine.zero_optimization_stage())
-        self.whole = self._stage == 0
+        self.holds_whole_tensors = self._stage == 0
         self.batch_replicas = (
             self.world_size // engine.dp_world_size // getattr(engine, "sequence_parallel_size", 1) or 1
         )
-        self.comm_limit = "ZeRO-3 gathers parameters asynchronously, out of sight." if self._stage == 3 else None
+        self.why_comm_untimed = "ZeRO-3 gathers parameters asynchronously, out of sight." if self._stage == 3 else None
         self._bucket_bytes = 0
         self._scaler = getattr(engine, "torch_autocast_z0_gradscaler", None)
         self._scaler = self._scaler or getattr(self._zero, "torch_autocast_gradscaler", None)
         self.use_scaler(self._scaler)
         if not update_method(engine) and not getattr(engine, "managed_gradient_accumulation", lambda: True)():
-            self.limit = "This version of DeepSpeed reduces the gradients where they cannot be read."
+            self.why_unreadable = "This version of DeepSpeed reduces the gradients where they cannot be read."
         elif self._stage and not known:
-            self.limit = f"DeepSpeed's {type(self._zero).__name__} is not known."
+            self.why_unreadable = f"DeepSpeed's {type(self._zero).__name__} is not known."
         elif engine.mpu is not None or engine.has_moe_layers or engine.pipeline_parallelism:
-            self.limit = "Norms are not read under DeepSpeed's model or expert parallelism."
+            self.why_unreadable = "Norms are not read under DeepSpeed's model or expert parallelism."
         elif self._stage and any(getattr(parameter, "use_muon", False) for parameter in engine.parameters()):
-            self.limit = "Under ZeRO, Muon replaces the gradients with its updates before they can be read."
+            self.why_unreadable = "Under ZeRO, Muon replaces the gradients with its updates before they can be read."
 
     def device(self) -> torch.device:
         device = torch.device(self.engine.device)
         return torch.device("cpu") if device.type == "cpu" else device
 
     def _shards(self, pairs: Callable[[], Pairs]) -> Shards:
-        if self.limit:
+        if self.why_unreadable:
             return Shards()
-        share = 1.0 if self.whole else self._partitions.ranks / self.world_size
+        share = 1.0 if self.holds_whole_tensors else self._partitions.ranks / self.world_size
         return Shards.of(self.shard(parameter, part, share) for parameter, part in pairs())
 
     def trainable(self, optimizer: int) -> list[torch.Tensor]:
@@ -93,7 +93,7 @@ class ZeroLayout(Layout):
 
     def total_norm(self) -> Any:
         """What the engine has computed for its clipping, if anything."""
-        return None if self.limit or self.scaler else self.engine.get_global_grad_norm()
+        return None if self.why_unreadable or self.scaler else self.engine.get_global_grad_norm()
 
     def sizes(self) -> list[tuple[int, bool]]:
         return [(full_shape(each).numel(), each.requires_grad) for each in self.engine.parameters()]
@@ -101,7 +101,7 @@ class ZeroLayout(Layout):
     def state_tensors(self) -> Iterator[tuple[str, list[torch.Tensor]]]:
         zero, partitions = self._zero, self._partitions
         if self._stage and type(partitions) is Partitions:
-            raise NotImplementedError(self.limit)
+            raise NotImplementedError(self.why_unreadable)
         parameters = list(self.engine.parameters())
         holders: dict[str, list[Any]] = {
             "parameters": [*parameters, *(getattr(each, "ds_tensor", None) for each in parameters)],
@@ -144,10 +144,10 @@ class ZeroLayout(Layout):
     def bucket_elements(self) -> int | None:
         return int(self.engine.zero_reduce_bucket_size()) if self._stage else None
 
-    def flushes(self) -> list[tuple[Any, str]]:
+    def bucket_flush_methods(self) -> list[tuple[Any, str]]:
         return [(self._zero, name) for name in _FLUSHES if hasattr(self._zero, name)]
 
-    def collectives(self) -> list[tuple[Any, str]]:
+    def collective_methods(self) -> list[tuple[Any, str]]:
         backend = sys.modules["deepspeed.comm.comm"].cdb
         return [(backend, name) for name in _COLLECTIVES if hasattr(backend, name)]
 

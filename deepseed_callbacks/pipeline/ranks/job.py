@@ -16,7 +16,7 @@ _STORE_TIMEOUT = timedelta(seconds=3)
 _runs = itertools.count()  # every rank starts the same runs in the same order
 
 
-def in_a_job() -> bool:
+def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
@@ -29,7 +29,7 @@ class Job:
 
     @classmethod
     def current(cls) -> Job:
-        if not in_a_job():
+        if not is_distributed():
             return cls()
         prefix = f"deepseed/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_runs)}"
         try:
