@@ -99,6 +99,16 @@ def test_neither_deep_nor_ordinary_steps_synchronize():
     assert run.scalars.loc[5, "progress/tokens"] == 10 * batch["attention_mask"].sum().item()
 
 
+def test_a_long_run_of_short_steps_does_not_synchronize_and_keeps_each_loss():
+    model, batch = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 1)).cuda(), torch.randn(8, 64, device="cuda")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with watch(model, optimizer, **EXACT | {"every": "auto"}) as monitor, no_synchronizing():
+        losses = [train_step(model, optimizer, monitor, batch).detach() for _ in range(1200)]
+    scalars = load_run(monitor.log_dir).scalars
+    assert scalars["train/loss"].tolist() == torch.stack(losses).tolist() and (scalars["time/step_ms"] > 0).all()
+    assert scalars["time/backward_ms"].loc[1100:].isna().any()
+
+
 def test_weights_are_bit_identical():
     def train(monitored):
         torch.manual_seed(0)

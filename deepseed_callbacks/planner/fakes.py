@@ -11,8 +11,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from ..torch_utils.compat import TorchDispatchMode, parameter_and_buffer_tables, run_backward
+from ..torch_utils.tensors import tensors_in
 
 # Ops that CUDA autocast runs in fp32 but CPU autocast does not.
 _CUDA_FP32_OPS = ("layer_norm", "softmax", "log_softmax", "pow", "__pow__", "rsqrt", "exp", "log", "softplus")
@@ -22,7 +23,7 @@ def make_fake(model: nn.Module) -> None:
     """Replace a model's meta tensors with fake tensors of the active FakeTensorMode. Tied weights stay tied."""
     fake_of: dict[torch.Tensor, torch.Tensor] = {}
     for module in model.modules():
-        tables: tuple[dict[str, Any], ...] = (module._parameters, module._buffers)
+        tables = parameter_and_buffer_tables(module)
         for table in tables:
             for name, tensor in table.items():
                 if tensor is not None and tensor not in fake_of:
@@ -41,8 +42,8 @@ class MemoryTracker(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and id(storage := tensor.untyped_storage()) not in self._seen:
+        for tensor in tensors_in(result):
+            if id(storage := tensor.untyped_storage()) not in self._seen:
                 self._seen.add(id(storage))
                 self.live += storage.nbytes()
                 weakref.finalize(storage, self._free, id(storage), storage.nbytes())
@@ -96,9 +97,7 @@ class EmulateCuda(TorchFunctionMode):
         `Tensor.backward` would dispatch to `__torch_function__`, which disables the mode while it runs. The forward
         that activation checkpointing recomputes would then run without the mode.
         """
-        torch.autograd.graph._engine_run_backward(
-            (loss,), (torch.ones_like(loss),), False, False, (), allow_unreachable=True, accumulate_grad=True
-        )
+        run_backward((loss,), (torch.ones_like(loss),), False, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
 def _fp32(value: Any) -> Any:

@@ -11,8 +11,8 @@ from unittest import mock
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 
+from ..torch_utils.compat import FakeTensorMode
 from .config import explicit_settings, read_spec
 from .errors import PlanError
 from .fakes import EmulateCuda, MemoryTracker, make_fake

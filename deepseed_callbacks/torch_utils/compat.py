@@ -199,3 +199,22 @@ def scaler_states(scaler: Any) -> dict[int, dict[str, Any]]:
 # torch.distributed
 
 default_store: Callable[[], Any] = _find("torch.distributed.distributed_c10d._get_default_store")
+
+
+# The planner's trace, which runs a model on fake tensors. Without one of these, tracing raises and nothing else does.
+
+FakeTensorMode = _find("torch._subclasses.fake_tensor.FakeTensorMode")
+run_backward = _find("torch.autograd.graph._engine_run_backward")
+
+
+class _NoDispatchMode:
+    def __init__(self) -> None:
+        raise MissingTorchFeature("torch.utils._python_dispatch.TorchDispatchMode")
+
+
+TorchDispatchMode: Any = _find("torch.utils._python_dispatch.TorchDispatchMode", _NoDispatchMode)
+
+
+def parameter_and_buffer_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dicts in which a module holds its own parameters, and its own buffers."""
+    return _attribute(module, "_parameters"), _attribute(module, "_buffers")
