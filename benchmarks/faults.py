@@ -1,6 +1,6 @@
 """Plants faults in real training runs and counts how many DeepSeed names; then counts alarms on healthy runs.
 
-    python benchmarks/faults.py [--seeds 0 1] [--only slow_loader lora] [--later 100]
+    python benchmarks/faults.py [--seeds 0 1] [--only slow_loader lora] [--later 100] [--extra-ms 20]
 
 Every run has a process of its own, and DeepSeed's default settings. The seed draws the block, the step, the rank, and
 whether a plain loop or the Trainer does the training. It exits with 1 under 95% named, or with any false alarm.
@@ -15,6 +15,7 @@ import os
 import random
 import sys
 import tempfile
+import time
 import warnings
 from collections import defaultdict
 from contextlib import nullcontext, suppress
@@ -45,15 +46,15 @@ class Case:
     ranks: int
     rank: int | None  # that has the fault
     later: int = 0  # steps by which the fault is put off
+    extra_ms: float = 0.0  # added to every forward
 
     @classmethod
-    def draw(cls, name: str, family: str, seed: int, later: int = 0) -> Case:
+    def draw(cls, name: str, family: str, seed: int, later: int = 0, extra_ms: float = 0.0) -> Case:
         what, draw = FAULTS.get(name) or HEALTHY[name], random.Random(f"{name} {family} {seed}")
         via = "loop" if what.loop_only else draw.choice(("loop", "trainer"))
         rank = draw.randrange(what.ranks) if what.ranks > 1 else None
-        return cls(
-            name, family, seed, via, draw.randrange(DEPTH), draw.randrange(25, 64) + later, what.ranks, rank, later
-        )
+        block, step = draw.randrange(DEPTH), draw.randrange(25, 64) + later
+        return cls(name, family, seed, via, block, step, what.ranks, rank, later, extra_ms)
 
     def __str__(self) -> str:
         rank = "" if self.rank is None else f", rank {self.rank}"
@@ -68,6 +69,8 @@ def _train(case: Case, rank: int | None, folder: Path, sinks: list[str]) -> None
     if rank is not None:
         torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=case.ranks)
     job = Job(case.family, case.seed, case.via, rank=rank)
+    if case.extra_ms:
+        job.model.register_forward_pre_hook(lambda *_: time.sleep(case.extra_ms / 1000))
     if fault := FAULTS.get(case.name):
         job.steps = job.steps if fault.steps is None else case.step + fault.steps
         if fault.steps is None or fault.kind == "no_gradient":  # these wait for deep steps, which grow rarer
@@ -142,16 +145,15 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--only", nargs="+", choices=[*FAULTS, *HEALTHY], default=[*FAULTS, *HEALTHY], metavar="NAME")
-    parser.add_argument(
-        "--later", type=int, default=0, metavar="STEPS", help="put the faults off, to fall on light steps"
-    )
+    parser.add_argument("--later", type=int, default=0, metavar="STEPS", help="put the faults off by this many steps")
+    parser.add_argument("--extra-ms", type=float, default=0.0, help="make every step this much longer")
     arguments = parser.parse_args()
     prepare()
     results = []
     for seed in arguments.seeds:
         for name in arguments.only:
             for family in (FAULTS.get(name) or HEALTHY[name]).families:
-                case = Case.draw(name, family, seed, arguments.later)
+                case = Case.draw(name, family, seed, arguments.later, arguments.extra_ms)
                 with tempfile.TemporaryDirectory() as folder:
                     alerts, layer = run(case, [], Path(folder))
                 right = is_right(case, alerts, layer)

@@ -10,16 +10,10 @@ import time
 from contextlib import ExitStack
 from unittest import mock
 
-import torch
-
 from benchmarks.overhead_jobs import Job
 from deepseed_callbacks import watch
 from deepseed_callbacks.frameworks.adapter import Adapter
-from deepseed_callbacks.probes.update_sampling import plans
 from deepseed_callbacks.torch_utils.devices import Machine
-from deepseed_callbacks.torch_utils.hooks import at_backward_end, output_nodes
-from deepseed_callbacks.torch_utils.layers import LayerMap
-from deepseed_callbacks.torch_utils.tensors import first_tensor
 
 
 class Bare:
@@ -41,7 +35,7 @@ class DeepSeed(Bare):
         # Its clock leaves out the others' turns, which it would take for training time.
         machine = Machine(lambda: time.perf_counter() - self.paused_s)
         with mock.patch.object(Adapter, "make_machine", lambda _: machine):
-            self.governor = self.start(folder, stack, **options).step_monitor.context.overhead
+            self.controller = self.start(folder, stack, **options).monitor.controller
 
     def start(self, folder: str, stack: ExitStack, **options) -> Adapter:
         self.monitor = stack.enter_context(watch(self.job.model, self.job.optimizer, log_dir=folder, **options))
@@ -52,81 +46,13 @@ class DeepSeed(Bare):
 
     def account(self) -> tuple[float, float]:
         """The two sums behind `monitor/overhead`: its own seconds on the training thread, and the training's."""
-        return self.governor._spent_s, self.governor._trained_s
+        return self.controller._cost_s, self.controller._trained_s
 
     def pause(self) -> None:
         self.paused_at = time.perf_counter()
 
     def resume(self) -> None:
         self.paused_s += time.perf_counter() - self.paused_at
-
-
-class EmptyHooks(Bare):
-    """The hooks that it takes to see a step's phases and each layer's output, with nothing in them."""
-
-    def __init__(self, job: Job, folder: str, stack: ExitStack) -> None:
-        def nothing(*_) -> None: ...
-
-        def follow_backward(module, args, output) -> None:
-            output_nodes(output)[0].register_prehook(lambda _: at_backward_end(nothing))
-
-        self.job = job
-        job.model.register_forward_pre_hook(nothing, with_kwargs=True)
-        job.model.register_forward_hook(follow_backward)
-        job.optimizer.register_step_pre_hook(nothing)
-        job.optimizer.register_step_post_hook(nothing)
-        for block in job.blocks:
-            block.register_forward_hook(nothing)
-
-
-class Floor(Bare):
-    """One fused norm of each block's gradients, kept on the device: about the least that any tool could do."""
-
-    def __init__(self, job: Job, folder: str, stack: ExitStack) -> None:
-        self.job, blocks = job, [list(block.parameters()) for block in job.blocks]
-
-        def take_norms(*_) -> None:
-            self.norms = [torch.stack(torch._foreach_norm([each.grad for each in block])).norm() for block in blocks]
-
-        job.optimizer.register_step_pre_hook(take_norms)
-
-
-class SameReads(Bare):
-    """The torch calls and layer hooks behind a deep step's norms, update ratios, activations and times, and no more.
-
-    It checks nothing, counts no memory, tokens or phases, looks for no NaN, and records nothing.
-    """
-
-    def __init__(self, job: Job, folder: str, stack: ExitStack) -> None:
-        layers, self.job, self.kept = LayerMap(job.model), job, []
-        self.weights = [each.detach() for each in job.model.parameters()]
-        owners, sizes = zip(*((layers.owner(each), each.numel()) for each in job.model.parameters()), strict=True)
-        (plan,) = plans(((owners, sizes, (1.0,) * len(sizes)),), len(layers.names))
-        self.views = list(map(torch.as_strided, (self.weights[at] for at in plan.places), plan.counts, plan.strides))
-        self.sizes, self.parameters = plan.sizes, list(job.model.parameters())
-        job.optimizer.register_step_pre_hook(self._before_update)
-        job.optimizer.register_step_post_hook(self._after_update)
-        for layer in layers.layers:
-            layer.module.register_forward_pre_hook(self._mark)
-            layer.module.register_forward_hook(self._after_layer)
-
-    def _mark(self, *_) -> None:
-        self.kept.append(time.perf_counter())
-
-    def _after_layer(self, module, args, output) -> None:
-        self._mark()
-        output = first_tensor(output)
-        output.grad_fn.register_prehook(self._mark)
-        values = output.detach()
-        self.kept += torch.linalg.vector_norm(values), *values.aminmax()
-
-    def _before_update(self, *_) -> None:
-        self.kept += (torch.stack(torch._foreach_norm([each.grad for each in self.parameters])),)
-        self.kept += (torch.stack(torch._foreach_norm(self.weights)),)
-        self.sample = torch.cat(self.views)
-
-    def _after_update(self, *_) -> None:
-        self.kept = [torch.stack(torch._foreach_norm(torch.cat(self.views).sub_(self.sample).split(self.sizes)))]
 
 
 class WandbWatch(Bare):

@@ -48,10 +48,6 @@ class Cost:
     def most(self) -> float:
         return max(self.cpu[0], self.wall[0])
 
-    def share_of(self, other: Cost) -> float:
-        """By whichever of CPU and wall time is the less flattering."""
-        return max(self.cpu[0] / other.cpu[0], self.wall[0] / other.wall[0])
-
 
 def _thread_ids() -> set[int]:
     return {thread.id for thread in psutil.Process().threads()}

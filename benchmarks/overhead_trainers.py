@@ -54,18 +54,13 @@ def _hugging_face(job: Job, folder: str, stack: ExitStack, callbacks: list) -> C
     return _in_turns(trainer.train, stack)
 
 
-def _lightning(job: Job, folder: str, stack: ExitStack, callbacks: list, norms: bool = False) -> Callable[[], object]:
+def _lightning(job: Job, folder: str, stack: ExitStack, callbacks: list) -> Callable[[], object]:
     import lightning.pytorch as pl
     from lightning.pytorch.loggers import TensorBoardLogger
-    from lightning.pytorch.utilities import grad_norm
 
     class Module(pl.LightningModule):
         def training_step(self, batch, index):
             return self.model(**batch).loss
-
-        def on_before_optimizer_step(self, optimizer) -> None:
-            if norms:
-                self.log_dict(grad_norm(self.model, norm_type=2))
 
         def on_train_batch_end(self, *_) -> None:
             _end_turn()
@@ -98,16 +93,6 @@ class BareTrainer(Bare):
 class BareLightning(Bare):
     def __init__(self, job: Job, folder: str, stack: ExitStack) -> None:
         self.job, self.step = job, _lightning(job, folder, stack, [])
-
-
-class LightningRecipe(Bare):
-    """Its `grad_norm` for each parameter and `DeviceStatsMonitor`, on every step, to TensorBoard."""
-
-    def __init__(self, job: Job, folder: str, stack: ExitStack) -> None:
-        from lightning.pytorch.callbacks import DeviceStatsMonitor
-
-        statistics = DeviceStatsMonitor(cpu_stats=job.inputs["input_ids"].is_cpu)
-        self.job, self.step = job, _lightning(job, folder, stack, [statistics], norms=True)
 
 
 class DeepSeedInTrainer(DeepSeed):
