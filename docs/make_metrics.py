@@ -6,11 +6,11 @@ from deepseed_callbacks.core.schema import CATALOGUE
 
 PAGE = Path(__file__).with_name("metrics.md")
 INTRODUCTION = """\
-<!-- Generated from deepseed_callbacks/schema.py by `make docs`. -->
+<!-- Generated from deepseed_callbacks/core/schema.py by `make docs`. -->
 # Metrics
 
 A **step** is one optimizer update, counted from 1, with its micro-batches folded in. A **deep step** adds the
-per-layer values. Where steps are very short, most are [light](performance.md#light-steps), and have only some scalars.
+per-layer values. Where steps are short, phases, allocator figures and MFU are [sampled](performance.md#what-runs-on-which-steps).
 What could not be measured is absent, and `run.meta["unavailable"]` says why.
 [Measurement](measurement.md) gives the methods and their limits.
 
