@@ -15,7 +15,7 @@ from ..torch_utils.tensors import first_tensor
 from ..torch_utils.wrappers import hugging_face_model, is_a, unwrap_model
 from .step import Amount, Step
 
-_MASKS = ("attention_mask", "attn_mask", "mask")  # true for a token
+_TOKEN_MASKS = ("attention_mask", "attn_mask", "mask")  # true for a token
 _PADDING_MASKS = ("key_padding_mask", "src_key_padding_mask")  # true for padding
 
 
@@ -44,16 +44,16 @@ class BatchReader:
     def __init__(self, model: nn.Module) -> None:
         model = unwrap_model(model)
         parameters = () if is_a(model, "ScriptModule") else inspect.signature(model.forward).parameters.values()
-        self._names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        self._positional_names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         embedding = next((part for part in model.modules() if isinstance(part, nn.Embedding)), None)
-        self._embeds = embedding is not None
+        self._has_embedding = embedding is not None
         # Hugging Face models often pad with the end-of-text token, so for them only a mask tells padding.
         self._padding_id = (
             None if embedding is None or hasattr(hugging_face_model(model), "config") else embedding.padding_idx
         )
 
     def read(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Batch:
-        named = dict(zip(self._names, args, strict=False))
+        named = dict(zip(self._positional_names, args, strict=False))
         if args and not isinstance(args[0], torch.Tensor):
             if isinstance(args[0], (dict, Mapping)):
                 named.update(args[0])
@@ -65,9 +65,9 @@ class BatchReader:
         }
         text = inputs.get("input_ids", inputs.get("inputs_embeds"))
         first = text if text is not None and text.dim() > 1 else first_tensor((args, kwargs), _is_batched)
-        if text is None and self._embeds and first is not None and first.dim() == 2 and _is_integer(first):
+        if text is None and self._has_embedding and first is not None and first.dim() == 2 and _is_integer(first):
             text = first
-        mask = self._mask(inputs, text if text is not None else first)
+        mask = self._find_mask(inputs, text if text is not None else first)
         if (
             text is None
             and mask is not None
@@ -87,11 +87,11 @@ class BatchReader:
         return Batch(inputs, sizes[0], sizes[:2], mask)
 
     @staticmethod
-    def _mask(inputs: Mapping[str, torch.Tensor], text: torch.Tensor | None) -> torch.Tensor | None:
+    def _find_mask(inputs: Mapping[str, torch.Tensor], text: torch.Tensor | None) -> torch.Tensor | None:
         if text is not None:
-            for name in _MASKS + _PADDING_MASKS:
+            for name in _TOKEN_MASKS + _PADDING_MASKS:
                 if name in inputs and inputs[name].shape == (text.shape if _is_integer(text) else text.shape[:2]):
-                    return inputs[name] if name in _MASKS else inputs[name] == 0
+                    return inputs[name] if name in _TOKEN_MASKS else inputs[name] == 0
         return None
 
 

@@ -29,54 +29,58 @@ class ActivationMemory(Probe):
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
-        self._counted: set[int] | None = None
-        self._bytes: Counter[str] = Counter()
-        self._largest: Counter[str] = Counter()
-        self._whole = False  # whether a forward of the whole model was read
+        self._counted_storages: set[int] | None = None
+        self._current_bytes: Counter[str] = Counter()
+        self._largest_bytes: Counter[str] = Counter()
+        self._saw_model_forward = False  # whether a forward of the whole model was read
 
     @staticmethod
-    def _held(node: compat.Node, unpack_hooks: set[int]) -> list[torch.Tensor]:
-        held, pending = [], compat.saved_tensors(node)
+    def _saved_for_backward(node: compat.Node, unpack_hooks: set[int]) -> list[torch.Tensor]:
+        tensors, pending = [], compat.saved_tensors(node)
         for saved in pending:
             if saved is None:
                 continue
-            held += tensors_in(saved.data)
+            tensors += tensors_in(saved.data)
             hook = saved.unpack_hook
             if hook is not None and id(hook) not in unpack_hooks:
                 unpack_hooks.add(id(hook))
                 pending += compat.checkpoint_inputs(hook)
         if isinstance(node, BackwardCFunction):
             # What a custom function put straight on its context, but not a checkpoint's copy of the random state.
-            held += (each for each in tensors_in(vars(node)) if each.is_floating_point())
-        return held
+            tensors += (each for each in tensors_in(vars(node)) if each.is_floating_point())
+        return tensors
 
     def graph(self, step: Step, graph: Graph) -> None:
         if graph.replay or not compat.SAVED_TENSORS_ARE_READABLE:
             return
-        if self._counted is None:
+        if self._counted_storages is None:
             model = self.context.layout.model
-            self._counted = {id(each) for each in storages([*model.parameters(), *model.buffers()])}
-        kind, unpack_hooks = self.context.state.device.kind, set[int]()
+            self._counted_storages = {id(each) for each in storages([*model.parameters(), *model.buffers()])}
+        device_type, unpack_hooks = self.context.state.device.kind, set[int]()
         for call, nodes in groupby(graph.nodes, itemgetter(1)):
-            held = [
+            tensors = [
                 tensor
                 for node, _ in nodes
-                for tensor in self._held(node, unpack_hooks)
+                for tensor in self._saved_for_backward(node, unpack_hooks)
                 if not (
                     isinstance(tensor, nn.Parameter) or isinstance(compat.view_base(tensor), nn.Parameter)
                 )  # just gathered
             ]
-            new = [each for each in storages(held) if id(each) not in self._counted and each.device.type == kind]
-            self._counted.update(id(each) for each in new)
-            self._bytes[OUTSIDE if call is None else call.layer.name] += size_of(new)
+            new = [
+                each
+                for each in storages(tensors)
+                if id(each) not in self._counted_storages and each.device.type == device_type
+            ]
+            self._counted_storages.update(id(each) for each in new)
+            self._current_bytes[OUTSIDE if call is None else call.layer.name] += size_of(new)
 
     def forward_end(self, step: Step, output: Any) -> None:
-        self._whole = True
+        self._saw_model_forward = True
 
     def backward_end(self, step: Step) -> None:
-        if self._bytes.total() >= self._largest.total():
-            self._largest = self._bytes or self._largest
-        self._counted, self._bytes = None, Counter()
+        if self._current_bytes.total() >= self._largest_bytes.total():
+            self._largest_bytes = self._current_bytes or self._largest_bytes
+        self._counted_storages, self._current_bytes = None, Counter()
 
     def micro_batch_end(self, step: Step, result: MicroBatchResult, last: bool) -> None:
         self.backward_end(step)
@@ -85,12 +89,12 @@ class ActivationMemory(Probe):
         if not compat.SAVED_TENSORS_ARE_READABLE:
             self.mark_unavailable(f"torch {torch.__version__} does not show what autograd has saved.")
             return
-        largest, self._largest = self._largest, Counter()
+        largest, self._largest_bytes = self._largest_bytes, Counter()
         step.metrics.layers["activation_bytes"] = {name: size for name, size in largest.items() if name != OUTSIDE}
-        if largest and self._whole:
+        if largest and self._saw_model_forward:
             step.metrics.scalars["memory/activations_bytes"] = largest.total()
         else:
             self.context.metadata.mark_unavailable(
                 self.keys[:1], "The model's output, which leads to its graph, was not seen."
             )
-        self._whole = False
+        self._saw_model_forward = False

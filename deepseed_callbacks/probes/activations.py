@@ -24,7 +24,7 @@ class Activations(Probe):
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
-        self._seen: list[tuple[str, int, tuple[torch.Tensor, ...]]] = []
+        self._outputs: list[tuple[str, int, tuple[torch.Tensor, ...]]] = []
 
     def layer_end(self, step: Step, call: LayerCall, output: Any) -> None:
         if call.replay:
@@ -33,17 +33,17 @@ class Activations(Probe):
             tensor = main_output(output)
             if tensor is not None and tensor.element_size() > 1:
                 # Reduced at once, since the next layer may overwrite the output.
-                self._seen.append((call.layer.name, tensor.numel(), (norm(tensor), *torch.aminmax(tensor))))
+                self._outputs.append((call.layer.name, tensor.numel(), (norm(tensor), *torch.aminmax(tensor))))
 
     def step_end(self, step: Step) -> None:
-        seen, self._seen = self._seen, []
-        kept = step.copy_scalars_to_host([number for _, _, numbers in seen for number in numbers])
+        outputs, self._outputs = self._outputs, []
+        read_values = step.copy_scalars_to_host([value for _, _, statistics in outputs for value in statistics])
 
         def finish(metrics: RankMetrics) -> None:
             squares, counts, peaks = defaultdict[str, float](float), defaultdict[str, int](int), dict[str, float]()
-            values = iter(kept())
-            for (name, count, _), size, low, high in zip(seen, values, values, values, strict=True):
-                squares[name] += size * size
+            values = iter(read_values())
+            for (name, count, _), l2_norm, low, high in zip(outputs, values, values, values, strict=True):
+                squares[name] += l2_norm * l2_norm
                 counts[name] += count
                 candidates = (peaks.get(name, 0.0), abs(low), abs(high))
                 peaks[name] = math.nan if any(map(math.isnan, candidates)) else max(candidates)

@@ -25,55 +25,55 @@ class Comm(Probe):
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
-        self._limit = (
+        self._why_untimed = (
             "The job is a single process." if context.layout.world_size == 1 else context.layout.why_comm_untimed
         )
-        self.mark_unavailable(self._limit)
-        self.cadence = Cadence.DEEP if self._limit else Cadence.EVERY_STEP
+        self.mark_unavailable(self._why_untimed)
+        self.cadence = Cadence.DEEP if self._why_untimed else Cadence.EVERY_STEP
         self._patcher = MethodPatcher()
         self._spans: list[Span] = []
         self._start: TimingEvent | None = None
-        self._queued = self._hidden = False
-        self._depth = 0
+        self._timing_queued = self._saw_async = False
+        self._nesting_depth = 0
 
-    def _begin(self, step: Step) -> None:
+    def _begin_span(self, step: Step) -> None:
         self._start = step.record_event(self.context.state.device)
 
-    def _end(self, step: Step) -> None:
-        start, self._start, self._queued = self._start, None, False
+    def _end_span(self, step: Step) -> None:
+        start, self._start, self._timing_queued = self._start, None, False
         if start is not None and not step.ended:
             self._spans.append(Span(self.context.state.device, start, step.record_event(self.context.state.device)))
 
     def forward_end(self, step: Step, output: Any) -> None:
-        self._queued = False
-        if not self._limit and self.context.layout.reduces_in_backward():
-            queue = self.callback(partial(self._queue, step))
+        self._timing_queued = False
+        if not self._why_untimed and self.context.layout.reduces_in_backward():
+            queue = self.callback(partial(self._queue_timing, step))
             for node in output_nodes(output):
                 node.register_prehook(queue)
 
-    def _queue(self, step: Step, gradients: Any) -> None:
-        if not self._queued:
-            self._queued = True
-            begin, end = (partial(self.callback(event), step) for event in (self._begin, self._end))
+    def _queue_timing(self, step: Step, gradients: Any) -> None:
+        if not self._timing_queued:
+            self._timing_queued = True
+            begin, end = (partial(self.callback(event), step) for event in (self._begin_span, self._end_span))
             at_backward_end(end, first=begin)
 
     def attach_hooks(self, step: Step) -> None:
-        if step.deep and not self._limit:
-            begin, end = (partial(self.callback(event), step) for event in (self._begin, self._end))
+        if step.deep and not self._why_untimed:
+            begin, end = (partial(self.callback(event), step) for event in (self._begin_span, self._end_span))
             for owner, name in self.context.layout.collective_methods():
-                self._patcher.wrap(owner, name, partial(self._collective, begin, end))
+                self._patcher.wrap(owner, name, partial(self._time_collective, begin, end))
 
-    def _collective(self, begin: Any, end: Any, call: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._depth:  # one built from another
+    def _time_collective(self, begin: Any, end: Any, call: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._nesting_depth:  # one built from another
             return call(*args, **kwargs)
         begin()
-        self._depth += 1
+        self._nesting_depth += 1
         try:
             work = call(*args, **kwargs)
         finally:
-            self._depth -= 1
+            self._nesting_depth -= 1
         end()
-        self._hidden |= hasattr(work, "wait")
+        self._saw_async |= hasattr(work, "wait")
         return work
 
     def remove_hooks(self, step: Step) -> None:
@@ -83,7 +83,7 @@ class Comm(Probe):
         self._patcher.undo()
 
     def step_end(self, step: Step) -> None:
-        spans, hidden, self._spans, self._hidden = self._spans, self._hidden, [], False
+        spans, hidden, self._spans, self._saw_async = self._spans, self._saw_async, [], False
 
         def finish(metrics: RankMetrics) -> None:
             metrics.scalars["time/comm_ms"] = sum(span.ms for span in spans)

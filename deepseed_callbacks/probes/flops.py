@@ -21,7 +21,7 @@ _CROSS_KEYS_AND_VALUES = re.compile(r"(EncDecAttention|encoder_attn|crossattenti
 _ENCODER = re.compile(r"(^|\.)encoder\.")
 _EXPERT = re.compile(r"(^|\.)experts(\.|$)")
 # Configs with these share weights between layers, thin their attention, or hold several models.
-_UNCOUNTED = ("num_hidden_groups", "attention_window", "num_random_blocks", "vision_config", "audio_config", "depths")
+_UNSUPPORTED = ("num_hidden_groups", "attention_window", "num_random_blocks", "vision_config", "audio_config", "depths")
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class FlopModel:
         return rows * (flops + self.per_pair * pairs)
 
 
-def _setting(config: Any, *names: str) -> Any:
+def _first_setting(config: Any, *names: str) -> Any:
     return next((value for name in names if (value := getattr(config, name, None))), None)
 
 
@@ -68,55 +68,59 @@ def _matmul_weights(module: nn.Module) -> Iterator[tuple[int, bool]]:
                 yield math.prod(shape), weight.requires_grad
 
 
-def _trains(module: nn.Module) -> bool:
+def _has_trainable_weight(module: nn.Module) -> bool:
     weight = vars(module).get("weight")
-    own = [weight] if isinstance(weight, torch.Tensor) else module.parameters(recurse=False)
-    return any(parameter.requires_grad for parameter in own)
+    own_weights = [weight] if isinstance(weight, torch.Tensor) else module.parameters(recurse=False)
+    return any(parameter.requires_grad for parameter in own_weights)
 
 
 def flop_model(model: nn.Module) -> FlopModel | None:
     """The count for a model, or None for one that this method would get wrong."""
     config = getattr(hugging_face_model(model), "config", None)
     hidden, heads, depth = (
-        _setting(config, name) for name in ("hidden_size", "num_attention_heads", "num_hidden_layers")
+        _first_setting(config, name) for name in ("hidden_size", "num_attention_heads", "num_hidden_layers")
     )
-    if not all(isinstance(size, int) for size in (hidden, heads, depth)) or _setting(config, *_UNCOUNTED):
+    if not all(isinstance(size, int) for size in (hidden, heads, depth)) or _first_setting(config, *_UNSUPPORTED):
         return None
-    two_stacks = bool(_setting(config, "is_encoder_decoder"))
-    experts = _setting(config, "num_local_experts", "num_experts", "n_routed_experts")
-    active = _setting(config, "num_experts_per_tok", "moe_topk", "top_k_experts")
-    if experts and not (isinstance(experts, int) and isinstance(active, int)):
+    encoder_decoder = bool(_first_setting(config, "is_encoder_decoder"))
+    experts = _first_setting(config, "num_local_experts", "num_experts", "n_routed_experts")
+    active_experts = _first_setting(config, "num_experts_per_tok", "moe_topk", "top_k_experts")
+    if experts and not (isinstance(experts, int) and isinstance(active_experts, int)):
         return None
 
-    source = target = weights = weights_passing_back = 0.0
+    source_flops = target_flops = weights = weights_passing_back = 0.0
     passes_back = False  # no gradient flows below the first trainable parameter
     for name, wrapped, _ in descendants(model):
         module = unwrap_model(wrapped)
         for size, trains in () if _ONCE_PER_SAMPLE.search(name) else _matmul_weights(module):
-            used = size * active / experts if experts and _EXPERT.search(name) else size
-            flops = weight_flops(used, passes_back, trains)
-            if two_stacks and not _ENCODER.search(name) and not _CROSS_KEYS_AND_VALUES.search(name):
-                target += flops
+            used_size = size * active_experts / experts if experts and _EXPERT.search(name) else size
+            flops = weight_flops(used_size, passes_back, trains)
+            if encoder_decoder and not _ENCODER.search(name) and not _CROSS_KEYS_AND_VALUES.search(name):
+                target_flops += flops
             else:
-                source += flops
-            weights += used
-            weights_passing_back += used * passes_back
-        passes_back = passes_back or _trains(module)
+                source_flops += flops
+            weights += used_size
+            weights_passing_back += used_size * passes_back
+        passes_back = passes_back or _has_trainable_weight(module)
     if not weights:
         return None
 
-    key_size = _setting(config, "qk_head_dim", "head_dim", "d_kv") or hidden // heads
-    width = heads * (key_size + (_setting(config, "v_head_dim") or key_size))
-    window = _setting(config, "sliding_window")
-    kinds = _setting(config, "layer_types") or ["sliding_attention" if window else "full_attention"] * depth
-    patch_size = _setting(config, "patch_size")
+    key_size = _first_setting(config, "qk_head_dim", "head_dim", "d_kv") or hidden // heads
+    width = heads * (key_size + (_first_setting(config, "v_head_dim") or key_size))
+    window = _first_setting(config, "sliding_window")
+    layer_types = _first_setting(config, "layer_types") or ["sliding_attention" if window else "full_attention"] * depth
+    patch_size = _first_setting(config, "patch_size")
     return FlopModel(
-        per_source=source,
-        per_target=target,
+        per_source=source_flops,
+        per_target=target_flops,
         per_pair=pair_flops(width, weights_passing_back / weights),
         windows=tuple(
-            window if "sliding" in kind else None for kind in kinds if "attention" in kind and "linear" not in kind
+            window if "sliding" in kind else None
+            for kind in layer_types
+            if "attention" in kind and "linear" not in kind
         ),
-        decoder_layers=(_setting(config, "num_decoder_layers", "decoder_layers") or depth) if two_stacks else 0,
+        decoder_layers=(_first_setting(config, "num_decoder_layers", "decoder_layers") or depth)
+        if encoder_decoder
+        else 0,
         patch_size=patch_size if isinstance(patch_size, int) else None,
     )

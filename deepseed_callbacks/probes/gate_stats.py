@@ -10,7 +10,7 @@ import torch
 from ..core.rank_metrics import RankMetrics
 from ..core.schema import GATE_BINS, GATE_CLOSED, GATE_OPEN
 
-_CHUNK = 1 << 21  # elements at a time, which bounds the temporaries
+_CHUNK_ELEMENTS = 1 << 21  # elements at a time, which bounds the temporaries
 
 
 def by_position(gates: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor | None:
@@ -34,19 +34,19 @@ def summarise(rows: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
 
     `histc` and `bincount` would wait for the device or refuse to run deterministically, and so would mask indexing.
     """
-    size = max(_CHUNK // rows.shape[1], 1)
+    chunk_rows = max(_CHUNK_ELEMENTS // rows.shape[1], 1)
     parts = []
-    for start in range(0, len(rows), size):
-        values = rows[start : start + size].float()
-        kept = (
+    for start in range(0, len(rows), chunk_rows):
+        values = rows[start : start + chunk_rows].float()
+        is_token = (
             None
             if mask is None
-            else (mask.reshape(-1, 1)[start : start + size] != 0).to(rows.device, non_blocking=True)
+            else (mask.reshape(-1, 1)[start : start + chunk_rows] != 0).to(rows.device, non_blocking=True)
         )
         bins = (values * GATE_BINS).nan_to_num_(0).clamp_(0, GATE_BINS - 1).long()
         counts = values.new_zeros(len(values), GATE_BINS).scatter_add_(1, bins, values.new_ones(()).expand_as(values))
         totals = torch.cat([counts, values.sum(1, keepdim=True)], dim=1)
-        parts.append((totals if kept is None else totals.where(kept, 0)).sum(0))
+        parts.append((totals if is_token is None else totals.where(is_token, 0)).sum(0))
     return torch.cat([torch.stack(parts).sum(0), torch.stack(torch.aminmax(rows)).float()])
 
 
@@ -60,12 +60,12 @@ def record(metrics: RankMetrics, layer: str, summaries: Sequence[Sequence[float]
     count = sum(counts)
     if not count:
         return
-    shares = tuple(math.nan if math.isnan(total) else part / count for part in counts)
+    fractions = tuple(math.nan if math.isnan(total) else part / count for part in counts)
     values = {
         "gate_mean": total / count,
-        "gate_closed": sum(shares[: round(GATE_CLOSED * GATE_BINS)]),
-        "gate_open": sum(shares[round(GATE_OPEN * GATE_BINS) :]),
+        "gate_closed": sum(fractions[: round(GATE_CLOSED * GATE_BINS)]),
+        "gate_open": sum(fractions[round(GATE_OPEN * GATE_BINS) :]),
     }
     for key, value in values.items():
         metrics.layers.setdefault(key, {})[layer] = value
-    metrics.bins.setdefault("gate_histogram", {})[layer] = shares
+    metrics.bins.setdefault("gate_histogram", {})[layer] = fractions

@@ -26,12 +26,14 @@ from .base import Probe
 from .sigmoids import SigmoidRecorder
 
 _ATTENTION = re.compile(r"Attention|Attn")
-_NONE = "The model has no attention gates. add_attention_gates(model) adds them, and gates= names your own."
-_HIDDEN = "No gate ran where it could be hooked. That is so inside torch.compile, and in nn.DataParallel's replicas."
+_NO_GATES = "The model has no attention gates. add_attention_gates(model) adds them, and gates= names your own."
+_NOT_HOOKABLE = (
+    "No gate ran where it could be hooked. That is so inside torch.compile, and in nn.DataParallel's replicas."
+)
 
 
 @dataclass(eq=False)
-class _Place:
+class _GateSource:
     """A module that may yield gate values."""
 
     name: str
@@ -39,7 +41,7 @@ class _Place:
     module: nn.Module
     kind: str  # "gate" returns them; "attention" may compute some inside; "named" does one or the other
     hook: ForwardHooks | None = None
-    watch: SigmoidRecorder | None = None
+    recorder: SigmoidRecorder | None = None
     has_gates: bool = False
 
 
@@ -51,17 +53,17 @@ class Gates(Probe):
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
         self._step: Step | None = None
-        self._summaries: list[tuple[_Place, DeferredValue]] = []
-        self._misaligned: str | None = None
-        self._observe = self.callback(SigmoidRecorder.see)
-        found = list(self._find())
-        self._places = [place for place in found if not context.layers.modules[place.name][1]]
-        self._compiled = len(self._places) < len(found)
-        for place in self._places:
-            before, after = partial(self._before, place), partial(self._after, place)
-            place.hook = ForwardHooks(place.module, self.callback(before), self.callback(after))
+        self._summaries: list[tuple[_GateSource, DeferredValue]] = []
+        self._why_misaligned: str | None = None
+        self._observe = self.callback(SigmoidRecorder.observe)
+        found = list(self._find_sources())
+        self._sources = [source for source in found if not context.layers.modules[source.name][1]]
+        self._some_are_compiled = len(self._sources) < len(found)
+        for source in self._sources:
+            before, after = partial(self._before_forward, source), partial(self._after_forward, source)
+            source.hook = ForwardHooks(source.module, self.callback(before), self.callback(after))
 
-    def _find(self) -> Iterator[_Place]:
+    def _find_sources(self) -> Iterator[_GateSource]:
         layers, patterns = self.context.layers, self.context.options.gates
         if patterns is not None:
             candidates = [(name, module, "named") for name, module in layers.match(patterns, "gates")]
@@ -69,85 +71,85 @@ class Gates(Probe):
             candidates = [
                 (name, module, kind)
                 for name, (module, _) in layers.modules.items()
-                if (kind := _kind(unwrap_model(module)))
+                if (kind := _source_kind(unwrap_model(module)))
             ]
         for name, module, kind in candidates:
             if (layer := layers.holding(name)) != OUTSIDE:
-                yield _Place(name, layer, module, "gate" if isinstance(module, Gate) else kind)
+                yield _GateSource(name, layer, module, "gate" if isinstance(module, Gate) else kind)
 
     def attach_hooks(self, step: Step) -> None:
         self._step = step
-        for place in self._places:
-            if place.hook and (place.kind == "gate" or not any(map(takes_fast_path, place.module.modules()))):
-                place.hook.attach()
+        for source in self._sources:
+            if source.hook and (source.kind == "gate" or not any(map(takes_fast_path, source.module.modules()))):
+                source.hook.attach()
 
     def remove_hooks(self, step: Step) -> None:
-        self._pause()
+        self._pause_hooks()
 
-    def _pause(self) -> None:
+    def _pause_hooks(self) -> None:
         self._step = None
-        for place in reversed(self._places):
-            self._leave(place)  # an interrupt skips the hook that would have
-            if place.hook:
-                place.hook.pause()
+        for source in reversed(self._sources):
+            self._stop_recording(source)  # an interrupt skips the hook that would have
+            if source.hook:
+                source.hook.pause()
 
     def close(self) -> None:
-        self._pause()
-        for place in self._places:
-            if place.hook:
-                place.hook.detach()
+        self._pause_hooks()
+        for source in self._sources:
+            if source.hook:
+                source.hook.detach()
 
-    def _counts(self) -> bool:
+    def _in_training_forward(self) -> bool:
         training = self.context.state.batch is not None or torch.is_grad_enabled()
         return self._step is not None and training and not in_backward()
 
-    def _before(self, place: _Place, args: Any, kwargs: Any) -> None:
-        self._leave(place)
-        if place.kind != "gate" and self._counts():
+    def _before_forward(self, source: _GateSource, args: Any, kwargs: Any) -> None:
+        self._stop_recording(source)
+        if source.kind != "gate" and self._in_training_forward():
             innermost_function_mode()  # raises now if the mode could not be left safely later
-            place.watch = SigmoidRecorder(self._observe)
-            place.watch.__enter__()
+            source.recorder = SigmoidRecorder(self._observe)
+            source.recorder.__enter__()
 
     @staticmethod
-    def _leave(place: _Place) -> SigmoidRecorder | None:
-        watch, place.watch = place.watch, None
-        if watch is not None and innermost_function_mode() is watch:
-            watch.__exit__(None, None, None)
-        return watch
+    def _stop_recording(source: _GateSource) -> SigmoidRecorder | None:
+        recorder, source.recorder = source.recorder, None
+        if recorder is not None and innermost_function_mode() is recorder:
+            recorder.__exit__(None, None, None)
+        return recorder
 
-    def _after(self, place: _Place, output: Any) -> None:
-        watch = self._leave(place)
-        if self._step is None or output is None or not self._counts():
+    def _after_forward(self, source: _GateSource, output: Any) -> None:
+        recorder = self._stop_recording(source)
+        if self._step is None or output is None or not self._in_training_forward():
             return
-        found: list[Any] = [output] if watch is None and place.kind != "attention" else []
-        if watch is not None:
-            found = watch.gates if place.kind == "attention" else watch.gates or watch.sigmoids or [output]
+        found: list[Any] = [output] if recorder is None and source.kind != "attention" else []
+        if recorder is not None:
+            found = recorder.gates if source.kind == "attention" else recorder.gates or recorder.sigmoids or [output]
         for values in found:
-            for outer in self._places:  # a module around this one has seen the same sigmoid
-                if outer.watch is not None:
-                    outer.watch.forget(values)
+            for outer in self._sources:  # a module around this one has seen the same sigmoid
+                if outer.recorder is not None:
+                    outer.recorder.forget(values)
             with hidden_from_dispatch_modes():
-                self._take(self._step, place, main_output(values))
+                self._summarise(self._step, source, main_output(values))
 
-    def _take(self, step: Step, place: _Place, gates: torch.Tensor | None) -> None:
+    def _summarise(self, step: Step, source: _GateSource, gates: torch.Tensor | None) -> None:
         if gates is None:
             return
-        place.has_gates = True
-        mask = self._mask(place)
+        source.has_gates = True
+        mask = self._padding_mask(source)
         rows = gate_stats.by_position(gates, mask)
         if rows is None:
-            self._misaligned = f"The gates of {place.name} do not line up with the attention mask."
+            self._why_misaligned = f"The gates of {source.name} do not line up with the attention mask."
         else:
-            self._summaries.append((place, step.copy_to_host(gate_stats.summarise(rows, mask))))
+            self._summaries.append((source, step.copy_to_host(gate_stats.summarise(rows, mask))))
 
-    def _mask(self, place: _Place) -> torch.Tensor | None:
+    def _padding_mask(self, source: _GateSource) -> torch.Tensor | None:
         batch = self.context.state.batch
         if batch is None:
             return None
-        two_stacks = getattr(
+        encoder_decoder = getattr(
             getattr(unwrap_model(self.context.layout.model), "config", None), "is_encoder_decoder", False
         )
-        if not (two_stacks and "decoder" in place.name.split(".")):
+        if not (encoder_decoder and "decoder" in source.name.split(".")):
             return batch.mask
         labels = batch.inputs.get("labels")
         return batch.inputs.get("decoder_attention_mask", None if labels is None else labels != -100)
@@ -155,21 +157,23 @@ class Gates(Probe):
     def step_end(self, step: Step) -> None:
         summaries, self._summaries = self._summaries, []
         # Watching a module's torch calls has a price, so one that ran without a gate is not watched again.
-        for place in list(self._places):
-            if place.hook and place.hook.fired and place.kind == "attention" and not place.has_gates:
-                place.hook.detach()
-                self._places.remove(place)
-        hidden = self._compiled or (not summaries and any(p.hook and not p.hook.fired for p in self._places))
-        reason = self._misaligned or (_HIDDEN if hidden else None if summaries else _NONE)
+        for source in list(self._sources):
+            if source.hook and source.hook.fired and source.kind == "attention" and not source.has_gates:
+                source.hook.detach()
+                self._sources.remove(source)
+        not_hookable = self._some_are_compiled or (
+            not summaries and any(each.hook and not each.hook.fired for each in self._sources)
+        )
+        reason = self._why_misaligned or (_NOT_HOOKABLE if not_hookable else None if summaries else _NO_GATES)
 
         def finish(metrics: RankMetrics) -> None:
             by_layer: dict[str, list[list[float]]] = defaultdict(list)
             why = reason
-            for place, slot in summaries:
-                if gate_stats.out_of_range(slot.values):
-                    why = f"The output of {place.name} is not between 0 and 1, so it is no gate."
+            for source, summary in summaries:
+                if gate_stats.out_of_range(summary.values):
+                    why = f"The output of {source.name} is not between 0 and 1, so it is no gate."
                 else:
-                    by_layer[place.layer].append(slot.values)
+                    by_layer[source.layer].append(summary.values)
             for layer, values in by_layer.items():
                 gate_stats.record(metrics, layer, values)
             self.mark_unavailable(why)
@@ -177,7 +181,7 @@ class Gates(Probe):
         self.when_readable(step, finish)
 
 
-def _kind(module: nn.Module) -> str | None:
+def _source_kind(module: nn.Module) -> str | None:
     if isinstance(module, Gate):
         return "gate"
     if not _ATTENTION.search(type(module).__name__) or isinstance(module, nn.MultiheadAttention):

@@ -14,14 +14,16 @@ from ..sharding.shards import full_shape
 from ..torch_utils.tensors import first_tensor
 from .base import Probe
 
-_ATTENTION_KIND = ("attention_type", "layer_type", "sliding_window", "is_sliding", "window_size")
+_ATTENTION_SETTINGS = ("attention_type", "layer_type", "sliding_window", "is_sliding", "window_size")
 
 
-def _build(module: nn.Module) -> tuple[Any, ...]:
+def _structure(module: nn.Module) -> tuple[Any, ...]:
     """What sets a layer's cost, apart from its input."""
     weights = [(full_shape(each), each.requires_grad) for each in module.parameters()]
-    kinds = [repr(vars(part)[name]) for part in module.modules() for name in _ATTENTION_KIND if name in vars(part)]
-    return (*weights, *kinds)
+    settings = [
+        repr(vars(part)[name]) for part in module.modules() for name in _ATTENTION_SETTINGS if name in vars(part)
+    ]
+    return (*weights, *settings)
 
 
 class LayerGroups(Probe):
@@ -33,26 +35,28 @@ class LayerGroups(Probe):
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
-        self._places = {name: place for place, name in enumerate(context.layers.names)}
-        self._builds: dict[str, int] = {}
-        self._kinds: dict[tuple[Any, ...], int] = {}
-        self._shapes: dict[str, list[Any]] = defaultdict(list)
+        self._layer_indices = {name: index for index, name in enumerate(context.layers.names)}
+        self._structure_of_layer: dict[str, int] = {}
+        self._structure_ids: dict[tuple[Any, ...], int] = {}
+        self._output_shapes: dict[str, list[Any]] = defaultdict(list)
         self._groups: list[list[int]] = []
 
     def layer_end(self, step: Step, call: LayerCall, output: Any) -> None:
         name, module = call.layer.name, call.layer.module
         if call.replay or module is None:
             return
-        if name not in self._builds:  # only now, since a lazy module has no shapes before its first call
-            self._builds[name] = self._kinds.setdefault(_build(module), len(self._kinds))
+        if name not in self._structure_of_layer:  # only now, since a lazy module has no shapes before its first call
+            self._structure_of_layer[name] = self._structure_ids.setdefault(
+                _structure(module), len(self._structure_ids)
+            )
         tensor = first_tensor(output)
-        self._shapes[name].append(None if tensor is None or tensor.is_nested else tensor.shape)
+        self._output_shapes[name].append(None if tensor is None or tensor.is_nested else tensor.shape)
 
     def step_end(self, step: Step) -> None:
-        alike: dict[Any, list[int]] = defaultdict(list)
-        for name, shapes in self._shapes.items():
-            alike[(self._builds[name], *shapes)].append(self._places[name])
-        self._shapes.clear()
-        groups = sorted(sorted(group) for group in alike.values() if len(group) > 1)
+        by_workload: dict[Any, list[int]] = defaultdict(list)
+        for name, shapes in self._output_shapes.items():
+            by_workload[(self._structure_of_layer[name], *shapes)].append(self._layer_indices[name])
+        self._output_shapes.clear()
+        groups = sorted(sorted(group) for group in by_workload.values() if len(group) > 1)
         if groups != self._groups:
             step.metrics.signals.layer_groups = self._groups = groups

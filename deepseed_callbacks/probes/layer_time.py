@@ -14,7 +14,7 @@ from ..torch_utils.patching import MethodPatcher
 from .base import Probe
 
 
-def _between(before: Any, after: Any, call: Any, *args: Any, **kwargs: Any) -> Any:
+def _call_between(before: Any, after: Any, call: Any, *args: Any, **kwargs: Any) -> Any:
     before()
     try:
         return call(*args, **kwargs)
@@ -36,35 +36,38 @@ class LayerTime(Probe):
 
     def _reset(self) -> None:
         self._spans: dict[str, list[tuple[LayerCall, TimingEvent, TimingEvent]]] = {key: [] for key in self.keys}
-        self._running: set[LayerCall] = set()  # forwards and replays
-        self._backward: dict[LayerCall, TimingEvent] = {}  # entered by autograd and not yet left
+        self._running_forwards: set[LayerCall] = set()  # forwards and replays
+        self._backward_starts: dict[LayerCall, TimingEvent] = {}  # entered by autograd and not yet left
         self._unfinished: set[str] = set()
 
     def layer_begin(self, step: Step, call: LayerCall) -> None:
         if call.replay:  # a replay is its own layer's time, even when another layer's node asked for it
-            self._suspend(step)
-        self._running.add(call)
+            self._pause_backward_timers(step)
+        self._running_forwards.add(call)
 
     def layer_end(self, step: Step, call: LayerCall, output: Any) -> None:
-        self._running.discard(call)
+        self._running_forwards.discard(call)
         self._spans["backward_ms" if call.replay else "forward_ms"].append((call, call.start, call.end))
         if call.replay:
-            self._resume(step)
+            self._resume_backward_timers(step)
 
-    def _suspend(self, step: Step) -> None:
-        if not self._running:
-            for waiting, start in self._backward.items():
-                self._spans["backward_ms"].append((waiting, start, step.record_event(waiting.device)))
+    def _pause_backward_timers(self, step: Step) -> None:
+        if not self._running_forwards:
+            for call, start in self._backward_starts.items():
+                self._spans["backward_ms"].append((call, start, step.record_event(call.device)))
 
-    def _resume(self, step: Step) -> None:
-        if not self._running:
-            self._backward = {waiting: step.record_event(waiting.device) for waiting in self._backward}
+    def _resume_backward_timers(self, step: Step) -> None:
+        if not self._running_forwards:
+            self._backward_starts = {call: step.record_event(call.device) for call in self._backward_starts}
 
     def attach_hooks(self, step: Step) -> None:
         """A bucket holds many layers' gradients, so reducing it is not the time of the one that happens to fill it."""
         for owner, name in self.context.layout.bucket_flush_methods():
-            suspend, resume = (partial(self.callback(each), step) for each in (self._suspend, self._resume))
-            self._patcher.wrap(owner, name, partial(_between, suspend, resume))
+            pause, resume = (
+                partial(self.callback(each), step)
+                for each in (self._pause_backward_timers, self._resume_backward_timers)
+            )
+            self._patcher.wrap(owner, name, partial(_call_between, pause, resume))
 
     def remove_hooks(self, step: Step) -> None:
         self._patcher.undo()
@@ -73,24 +76,24 @@ class LayerTime(Probe):
         self._patcher.undo()
 
     def graph(self, step: Step, graph: Graph) -> None:
-        for call, (entries, last) in graph.boundary_nodes.items():
-            enter = self.callback(partial(self._enter, step, call))
-            for node in entries:
+        for call, (entry_nodes, last_node) in graph.boundary_nodes.items():
+            enter = self.callback(partial(self._start_backward_timer, step, call))
+            for node in entry_nodes:
                 node.register_prehook(enter)
-            last.register_hook(self.callback(partial(self._leave, step, call)))
+            last_node.register_hook(self.callback(partial(self._stop_backward_timer, step, call)))
 
-    def _enter(self, step: Step, call: LayerCall, gradients: Any) -> None:
-        if not step.ended and call not in self._backward:
-            self._backward[call] = step.record_event(call.device)
+    def _start_backward_timer(self, step: Step, call: LayerCall, gradients: Any) -> None:
+        if not step.ended and call not in self._backward_starts:
+            self._backward_starts[call] = step.record_event(call.device)
 
-    def _leave(self, step: Step, call: LayerCall, *gradients: Any) -> None:
-        if call in self._backward:
-            self._spans["backward_ms"].append((call, self._backward.pop(call), step.record_event(call.device)))
+    def _stop_backward_timer(self, step: Step, call: LayerCall, *gradients: Any) -> None:
+        if call in self._backward_starts:
+            self._spans["backward_ms"].append((call, self._backward_starts.pop(call), step.record_event(call.device)))
 
     def backward_end(self, step: Step) -> None:
         # A backward that needed only part of a layer never reaches its last node.
-        self._unfinished.update(call.layer.name for call in self._backward)
-        self._backward, self._running = {}, set()
+        self._unfinished.update(call.layer.name for call in self._backward_starts)
+        self._backward_starts, self._running_forwards = {}, set()
 
     def step_end(self, step: Step) -> None:
         self.backward_end(step)

@@ -16,7 +16,7 @@ from .base import MicroBatchResult, Probe
 
 _IGNORED_LABEL = -100
 
-Parts = list[tuple[Amount, Amount | None]]  # (loss, weight); no weight on a share, or on a step's only loss
+MicroBatchLosses = list[tuple[Amount, Amount | None]]  # (loss, weight); no weight on a share, or on a step's only loss
 
 
 class Loss(Probe):
@@ -28,34 +28,36 @@ class Loss(Probe):
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
         self._shifts_labels = any(_is_causal(part) for part in unwrap_model(context.layout.model).modules())
-        self._parts: Parts = []
+        self._losses: MicroBatchLosses = []
         # A step's only micro-batch needs no weight, so until one is needed the labels are counted late, if at all.
-        self._weighs, self._has_weighed = True, False
-        self._labels: Amount | None = None
-        self._uncounted: tuple[torch.Tensor, int] | None = None  # labels, and the version that an overwrite changes
-        self._tokens: Amount | None = None
+        self._count_labels_early, self._has_needed_weight = True, False
+        self._label_count: Amount | None = None
+        self._uncounted_labels: tuple[torch.Tensor, int] | None = (
+            None  # labels, and the version that an overwrite changes
+        )
+        self._token_count: Amount | None = None
         self._rows: int | None = None
 
     def forward_begin(self, step: Step, batch: Batch) -> None:
         self._rows = self._rows or batch.rows
         labels = batch.inputs.get("labels", batch.inputs.get("targets"))
-        if self._labels is not None or labels is None or labels.dim() != 2 or labels.dtype != torch.int64:
+        if self._label_count is not None or labels is None or labels.dim() != 2 or labels.dtype != torch.int64:
             return
-        if self._weighs or (current := version(labels)) is None:
-            self._labels = self._count(step, labels)
-        elif self._uncounted is None:
-            self._uncounted = (labels, current)
+        if self._count_labels_early or (current_version := version(labels)) is None:
+            self._label_count = self._count_labels(step, labels)
+        elif self._uncounted_labels is None:
+            self._uncounted_labels = (labels, current_version)
 
-    def _count(self, step: Step, labels: torch.Tensor) -> Amount:
+    def _count_labels(self, step: Step, labels: torch.Tensor) -> Amount:
         predicted = labels[:, 1:] if self._shifts_labels else labels
         return step.copy_to_host(torch.count_nonzero(predicted != _IGNORED_LABEL))
 
     def forward_end(self, step: Step, output: Any) -> None:
         batch = self.context.state.batch
         if (
-            self._labels is None
-            and self._uncounted is None
-            and self._tokens is None
+            self._label_count is None
+            and self._uncounted_labels is None
+            and self._token_count is None
             and batch is not None
             and batch.shape
         ):
@@ -63,48 +65,48 @@ class Loss(Probe):
             per_sample = prediction is not None and prediction.dim() <= 2 and len(prediction) == batch.rows
             labels = batch.inputs.get("labels")
             if not per_sample and (labels is None or labels.dim() > 1):
-                self._tokens = batch.tokens(step)
+                self._token_count = batch.tokens(step)
 
     def micro_batch_failed(self, step: Step) -> None:
-        self._labels = self._uncounted = self._tokens = self._rows = None
+        self._label_count = self._uncounted_labels = self._token_count = self._rows = None
 
     def micro_batch_end(self, step: Step, result: MicroBatchResult, last: bool) -> None:
         if result.loss is not None:
-            alone = last and not self._parts and self.context.layout.world_size == 1
-            weighs = not (result.loss_is_share or alone)
-            self._parts.append((step.read_later(result.loss), self._weight(step, result) if weighs else None))
-            self._has_weighed |= weighs
-            self._weighs = self._has_weighed
+            only_loss = last and not self._losses and self.context.layout.world_size == 1
+            needs_weight = not (result.loss_is_share or only_loss)
+            self._losses.append((step.read_later(result.loss), self._weight(step, result) if needs_weight else None))
+            self._has_needed_weight |= needs_weight
+            self._count_labels_early = self._has_needed_weight
         self.micro_batch_failed(step)
 
     def _weight(self, step: Step, result: MicroBatchResult) -> Amount:
-        if self._uncounted is not None and version(self._uncounted[0]) == self._uncounted[1]:
-            return self._count(step, self._uncounted[0])
-        given = (self._labels, result.tokens, self._tokens, result.samples, self._rows, 1.0)
-        return step.read_later(next(amount for amount in given if amount is not None))
+        if self._uncounted_labels is not None and version(self._uncounted_labels[0]) == self._uncounted_labels[1]:
+            return self._count_labels(step, self._uncounted_labels[0])
+        candidates = (self._label_count, result.tokens, self._token_count, result.samples, self._rows, 1.0)
+        return step.read_later(next(amount for amount in candidates if amount is not None))
 
     def step_end(self, step: Step) -> None:
-        parts, self._parts = self._parts, []
-        if parts:
-            self.when_readable(step, lambda metrics: fold(parts, metrics.sums))
+        losses, self._losses = self._losses, []
+        if losses:
+            self.when_readable(step, lambda metrics: _combine_losses(losses, metrics.sums))
 
 
-def fold(parts: Parts, sums: dict[str, float]) -> None:
-    plain = weighted = weights = 0.0
-    shares = 0
-    for amount, weight in parts:
+def _combine_losses(losses: MicroBatchLosses, sums: dict[str, float]) -> None:
+    plain_sum = weighted_sum = total_weight = 0.0
+    unweighted_count = 0
+    for amount, weight in losses:
         loss = number(amount)
-        plain += loss
+        plain_sum += loss
         if weight is None:
-            shares += 1
+            unweighted_count += 1
         else:
-            weighted, weights = weighted + loss * number(weight), weights + number(weight)
-    if shares == len(parts):
-        sums.update(loss=plain, loss_weight=1.0)
-    elif not shares and weights > 0:
-        sums.update(loss=weighted, loss_weight=weights)
+            weighted_sum, total_weight = weighted_sum + loss * number(weight), total_weight + number(weight)
+    if unweighted_count == len(losses):
+        sums.update(loss=plain_sum, loss_weight=1.0)
+    elif not unweighted_count and total_weight > 0:
+        sums.update(loss=weighted_sum, loss_weight=total_weight)
     else:
-        sums.update(loss=plain, loss_weight=len(parts))
+        sums.update(loss=plain_sum, loss_weight=len(losses))
 
 
 def _is_causal(module: object) -> bool:

@@ -19,10 +19,10 @@ class StateMemory(Probe):
         sizes = dict.fromkeys(self.keys, 0)
         on_accelerator = self.context.state.device.kind != "cpu"
         counted: set[torch.UntypedStorage] = set()
-        for category, held in self.context.layout.state_tensors():
+        for category, state in self.context.layout.state_tensors():
             # Adam keeps its step counters on the host, which is not offloading.
-            offloaded = [tensor for tensor in held if tensor.is_cpu and tensor.dim()] if on_accelerator else []
-            for name, tensors in (("offloaded", offloaded), (category, [each for each in held if not each.is_meta])):
+            offloaded = [tensor for tensor in state if tensor.is_cpu and tensor.dim()] if on_accelerator else []
+            for name, tensors in (("offloaded", offloaded), (category, [each for each in state if not each.is_meta])):
                 if new := storages(tensors) - counted:
                     counted |= new
                     sizes[f"memory/{name}_bytes"] = sizes.get(f"memory/{name}_bytes", 0) + size_of(new)

@@ -19,7 +19,7 @@ PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp3
 
 
 @lru_cache(maxsize=16)
-def _card(device: Device) -> tuple[str, bool]:
+def _identify_device(device: Device) -> tuple[str, bool]:
     """The device's name, and whether any of its peaks is known."""
     name = device.describe()["name"]
     return name, any(peak_flop_s(name, precision) for precision in PRECISIONS.values())
@@ -32,38 +32,38 @@ class Mfu(Probe):
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
-        self._counts: list[float | None] = []
-        self._peak: float | None = None
+        self._forward_flops: list[float | None] = []
+        self._peak_flop_s: float | None = None
 
     @cached_property
-    def _model(self) -> FlopModel | None:
+    def _flop_model(self) -> FlopModel | None:
         return flop_model(self.context.layout.model)
 
     def forward_begin(self, step: Step, batch: Batch) -> None:
-        self._counts.append(self._model.count(batch) if self._model else None)
+        self._forward_flops.append(self._flop_model.count(batch) if self._flop_model else None)
 
     def step_end(self, step: Step) -> None:
-        counts, self._counts = self._counts, []
-        counted = bool(counts) and None not in counts
+        flops, self._forward_flops = self._forward_flops, []
+        counted = bool(flops) and None not in flops
         if step.deep:  # what is trainable, and the precision, may have changed
-            self._peak, reason = self._find_peak()
-            if self._peak and not counted:
+            self._peak_flop_s, reason = self._find_peak()
+            if self._peak_flop_s and not counted:
                 reason = "FLOPs are counted only for Hugging Face text and vision transformers."
             self.mark_unavailable(reason)
-            self.cadence = Cadence.SAMPLED if self._peak else Cadence.DEEP
-        if self._peak and counted:
-            step.metrics.sums["ideal_s"] = sum(count or 0 for count in counts) / self._peak
+            self.cadence = Cadence.SAMPLED if self._peak_flop_s else Cadence.DEEP
+        if self._peak_flop_s and counted:
+            step.metrics.sums["ideal_s"] = sum(count or 0 for count in flops) / self._peak_flop_s
 
     def _find_peak(self) -> tuple[float | None, str | None]:
-        name, known = _card(self.context.state.device)
+        name, known = _identify_device(self.context.state.device)
         if not known:
             return None, f"The peak speed of {name} is not known."
         parameters = list(self.context.layout.model.parameters())
-        sizes: Counter[torch.dtype] = Counter()
+        elements_by_dtype: Counter[torch.dtype] = Counter()
         for parameter in parameters:
             if parameter.is_floating_point():
-                sizes[parameter.dtype] += parameter.numel()
-        dtype = self.context.state.autocast or max(sizes, key=sizes.__getitem__)
+                elements_by_dtype[parameter.dtype] += parameter.numel()
+        dtype = self.context.state.autocast or max(elements_by_dtype, key=elements_by_dtype.__getitem__)
         precision = PRECISIONS.get(dtype, str(dtype))
         if precision == "fp32" and torch.backends.cuda.matmul.fp32_precision == "tf32" and peak_flop_s(name, "tf32"):
             precision = "tf32"

@@ -10,7 +10,7 @@ KEYS = ("gpu/utilization", "gpu/memory_used_bytes", "gpu/temperature_c", "gpu/po
 
 # Hardware slowdown, software and hardware thermal slowdown, and the power brake. The ordinary power cap is left out:
 # a healthy card under load sits at it.
-_THROTTLED = 0x08 | 0x20 | 0x40 | 0x80
+_THROTTLE_REASONS = 0x08 | 0x20 | 0x40 | 0x80
 
 
 class Gpu:
@@ -19,35 +19,37 @@ class Gpu:
     def __init__(self, nvml: Any, uuid: str, index: int) -> None:
         self._nvml = nvml
         self.failures: dict[str, str] = {}
-        self._started = False
+        self._initialized = False
         self._handle = None
         try:
             nvml.nvmlInit()
-            self._started = True
-            self._handle = self._find(uuid, index)
+            self._initialized = True
+            self._handle = self._find_handle(uuid, index)
         except nvml.NVMLError as error:
             self.failures = dict.fromkeys(KEYS, f"NVML cannot read this GPU: {error}")
 
-    def _try(self, query: Callable[..., Any], *args: Any) -> Any:
+    def _query_or_none(self, query: Callable[..., Any], *args: Any) -> Any:
         try:
             return query(*args)
         except self._nvml.NVMLError:
             return None
 
-    def _find(self, uuid: str, index: int) -> Any:
+    def _find_handle(self, uuid: str, index: int) -> Any:
         nvml = self._nvml
         visible = [entry.strip() for entry in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")]
         if index < len(visible) and visible[index].startswith("MIG-"):
             return nvml.nvmlDeviceGetHandleByUUID(visible[index])
         uuid = uuid.removeprefix("GPU-").removeprefix("MIG-")
-        card = self._try(nvml.nvmlDeviceGetHandleByUUID, f"GPU-{uuid}")
+        card = self._query_or_none(nvml.nvmlDeviceGetHandleByUUID, f"GPU-{uuid}")
         if card is None:
             return nvml.nvmlDeviceGetHandleByUUID(f"MIG-{uuid}")
-        if not (self._try(nvml.nvmlDeviceGetMigMode, card) or (0,))[0]:
+        if not (self._query_or_none(nvml.nvmlDeviceGetMigMode, card) or (0,))[0]:
             return card
         # CUDA named the parent of a MIG slice. A container sees its own slice alone; among several, none is sure.
-        places = range(nvml.nvmlDeviceGetMaxMigDeviceCount(card))
-        found = (self._try(nvml.nvmlDeviceGetMigDeviceHandleByIndex, card, place) for place in places)
+        indices = range(nvml.nvmlDeviceGetMaxMigDeviceCount(card))
+        found = (
+            self._query_or_none(nvml.nvmlDeviceGetMigDeviceHandleByIndex, card, mig_index) for mig_index in indices
+        )
         slices = [handle for handle in found if handle is not None]
         if len(slices) == 1:
             return slices[0]
@@ -64,7 +66,7 @@ class Gpu:
             lambda: memory.used if (memory := nvml.nvmlDeviceGetMemoryInfo(handle)).total else None,
             lambda: nvml.nvmlDeviceGetTemperature(handle, nvml.NVML_TEMPERATURE_GPU),
             lambda: nvml.nvmlDeviceGetPowerUsage(handle) / 1000,
-            lambda: bool(nvml.nvmlDeviceGetCurrentClocksEventReasons(handle) & _THROTTLED),
+            lambda: bool(nvml.nvmlDeviceGetCurrentClocksEventReasons(handle) & _THROTTLE_REASONS),
         )
         values = {}
         for key, query in zip(KEYS, queries, strict=True):
@@ -80,5 +82,5 @@ class Gpu:
         return values
 
     def close(self) -> None:
-        if self._started:
-            self._try(self._nvml.nvmlShutdown)
+        if self._initialized:
+            self._query_or_none(self._nvml.nvmlShutdown)

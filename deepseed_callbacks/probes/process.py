@@ -8,7 +8,7 @@ from ..core.signals import CpuWait
 from ..instrument.context import RunContext
 from ..instrument.step import Step
 from .base import Probe
-from .procfs import Counters, Memory
+from .procfs import CounterFile, ProcessMemory
 
 _SPACING_S = 0.2
 
@@ -29,28 +29,28 @@ class Process(Probe):
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
-        self._memory = Memory()
-        self._follow_thread()
+        self._memory = ProcessMemory()
+        self._track_current_thread()
 
-    def _follow_thread(self) -> None:
-        self._thread, self._schedule = threading.get_ident(), Counters("/proc/thread-self/schedstat")
-        self._last = (self.context.machine.clock(), self._waited_s())
-        self._due = self._last[0] + spacing_s(self.context.layout.world_size)
+    def _track_current_thread(self) -> None:
+        self._thread, self._schedstat = threading.get_ident(), CounterFile("/proc/thread-self/schedstat")
+        self._previous = (self.context.machine.clock(), self._waited_s())
+        self._next_reading_at = self._previous[0] + spacing_s(self.context.layout.world_size)
 
     def _waited_s(self) -> float | None:
         """The time that this thread has spent ready to run but not running."""
-        times = self._schedule.read()
+        times = self._schedstat.read()
         return times[1] / 1e9 if len(times) > 1 else None
 
     def step_end(self, step: Step) -> None:
-        if (now := self.context.machine.clock()) < self._due:
+        if (now := self.context.machine.clock()) < self._next_reading_at:
             return
         resident, shared = self._memory.read()
         step.metrics.signals.heap_bytes = resident - shared
         if self._thread != threading.get_ident():
-            self._follow_thread()
+            self._track_current_thread()
             return
-        (then, before), waited = self._last, self._waited_s()
-        self._last, self._due = (now, waited), now + spacing_s(self.context.layout.world_size)
-        if before is not None and waited is not None:
-            step.metrics.signals.cpu_wait = CpuWait(waited - before, now - then)
+        (previous_time, previous_waited), waited = self._previous, self._waited_s()
+        self._previous, self._next_reading_at = (now, waited), now + spacing_s(self.context.layout.world_size)
+        if previous_waited is not None and waited is not None:
+            step.metrics.signals.cpu_wait = CpuWait(waited - previous_waited, now - previous_time)

@@ -10,7 +10,7 @@ from contextlib import suppress
 import psutil
 
 
-class Counters:
+class CounterFile:
     """One of Linux's files of counters. It stays open, since opening costs many times as much as reading."""
 
     def __init__(self, path: str) -> None:
@@ -27,12 +27,12 @@ class Counters:
             return []
 
 
-class Memory:
+class ProcessMemory:
     def __init__(self) -> None:
-        self._pages = Counters("/proc/self/statm")
+        self._statm = CounterFile("/proc/self/statm")
 
     def read(self) -> tuple[int, int]:
         """The resident bytes, and how many of them are shared, as those of a mapped file are."""
-        if len(pages := self._pages.read()) > 2:
+        if len(pages := self._statm.read()) > 2:
             return pages[1] * mmap.PAGESIZE, pages[2] * mmap.PAGESIZE
         return psutil.Process().memory_info().rss, 0

@@ -24,11 +24,13 @@ from .gate_stats import by_position
 
 _ROUTER_CLASS = re.compile(r"(Router|TopKGating|MoEGate)$")
 _ROUTER_NAMES = ("gate", "router")  # beside a module called "experts"
-_TOP_K = ("top_k", "topk", "num_experts_per_tok", "k")
-_EXPERT_COUNT = ("num_experts", "n_routed_experts", "num_local_experts", "out_features")
+_TOP_K_ATTRIBUTES = ("top_k", "topk", "num_experts_per_tok", "k")
+_EXPERT_COUNT_ATTRIBUTES = ("num_experts", "n_routed_experts", "num_local_experts", "out_features")
 
-_NONE = "The model has no mixture-of-experts router."
-_HIDDEN = "No router ran where it could be hooked. That is so inside torch.compile, and in nn.DataParallel's replicas."
+_NO_ROUTERS = "The model has no mixture-of-experts router."
+_NOT_HOOKABLE = (
+    "No router ran where it could be hooked. That is so inside torch.compile, and in nn.DataParallel's replicas."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +41,7 @@ class _Router:
     top_k: int | None
 
 
-def _setting(names: tuple[str, ...], *modules: nn.Module) -> int | None:
+def _first_positive_int(names: tuple[str, ...], *modules: nn.Module) -> int | None:
     values = (getattr(unwrap_model(module), name, None) for module in modules for name in names)
     return next((value for value in values if isinstance(value, int) and value > 0), None)
 
@@ -52,27 +54,30 @@ class Routers(Probe):
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
         self._step: Step | None = None
-        self._seen: list[tuple[str, DeferredValue, DeferredValue | None]] = []  # (layer, load, entropy and tokens)
-        self._trouble: str | None = None
-        found = list(self._find())
-        self._any = bool(found)
+        self._readings: list[tuple[str, DeferredValue, DeferredValue | None]] = []  # (layer, load, entropy and tokens)
+        self._why_uncounted: str | None = None
+        found = list(self._find_routers())
+        self._has_routers = bool(found)
         self._hooks = [
-            ForwardHooks(module, lambda args, kwargs: None, self.callback(partial(self._after, router)))
+            ForwardHooks(module, lambda args, kwargs: None, self.callback(partial(self._after_forward, router)))
             for router, module in found
             if not context.layers.modules[router.name][1]
         ]
 
-    def _find(self) -> Iterator[tuple[_Router, nn.Module]]:
+    def _find_routers(self) -> Iterator[tuple[_Router, nn.Module]]:
         layers = self.context.layers
         for parent_name, (parent, _) in layers.modules.items():
-            parts = dict(children(parent))
-            for own_name, module in parts.items():
+            siblings = dict(children(parent))
+            for own_name, module in siblings.items():
                 if _ROUTER_CLASS.search(type(unwrap_model(module)).__name__) or (
-                    own_name in _ROUTER_NAMES and "experts" in parts
+                    own_name in _ROUTER_NAMES and "experts" in siblings
                 ):
                     name = f"{parent_name}.{own_name}" if parent_name else own_name
                     if layer := layers.holding(name):
-                        sizes = _setting(_EXPERT_COUNT, module, parent), _setting(_TOP_K, module, parent)
+                        sizes = (
+                            _first_positive_int(_EXPERT_COUNT_ATTRIBUTES, module, parent),
+                            _first_positive_int(_TOP_K_ATTRIBUTES, module, parent),
+                        )
                         yield _Router(name, layer, *sizes), module
 
     def attach_hooks(self, step: Step) -> None:
@@ -89,13 +94,15 @@ class Routers(Probe):
         for hook in self._hooks:
             hook.detach()
 
-    def _after(self, router: _Router, output: Any) -> None:
+    def _after_forward(self, router: _Router, output: Any) -> None:
         training = self.context.state.batch is not None or torch.is_grad_enabled()
         if self._step is not None and output is not None and training and not in_backward():
             with hidden_from_dispatch_modes():
-                self._take(self._step, router, [tensor.detach() for tensor in tensors_in(output) if tensor.dim() >= 2])
+                self._count_assignments(
+                    self._step, router, [tensor.detach() for tensor in tensors_in(output) if tensor.dim() >= 2]
+                )
 
-    def _take(self, step: Step, router: _Router, outputs: list[torch.Tensor]) -> None:
+    def _count_assignments(self, step: Step, router: _Router, outputs: list[torch.Tensor]) -> None:
         scores = [each for each in outputs if each.is_floating_point()]
         logits = next((each for each in scores if router.experts in (None, each.shape[-1])), None)
         experts = router.experts if logits is None else logits.shape[-1]
@@ -103,34 +110,40 @@ class Routers(Probe):
         if chosen is None and logits is not None and router.top_k:
             chosen = logits.topk(min(router.top_k, logits.shape[-1])).indices
         if chosen is None or experts is None:
-            self._trouble = f"{router.name} does not return its chosen experts, and has no top_k beside it."
+            self._why_uncounted = f"{router.name} does not return its chosen experts, and has no top_k beside it."
             return
         mask = self.context.state.batch.mask if self.context.state.batch else None
         rows = by_position(chosen, mask)
         if rows is None:
-            self._trouble = f"The choices of {router.name} do not line up with the attention mask."
+            self._why_uncounted = f"The choices of {router.name} do not line up with the attention mask."
             return
-        real = rows.new_ones(len(rows)) if mask is None else mask.reshape(-1).to(rows.device, non_blocking=True) != 0
+        is_token = (
+            rows.new_ones(len(rows)) if mask is None else mask.reshape(-1).to(rows.device, non_blocking=True) != 0
+        )
         # `bincount` would wait for the device. The last bin takes the marker that some routers give a dropped token.
         bins = rows.long().where((rows >= 0) & (rows < experts), experts).reshape(-1)
-        load = bins.new_zeros(experts + 1).scatter_add_(0, bins, real.long()[:, None].expand_as(rows).reshape(-1))
+        load = bins.new_zeros(experts + 1).scatter_add_(0, bins, is_token.long()[:, None].expand_as(rows).reshape(-1))
         entropy = None
         if logits is not None and experts > 1 and (logits := by_position(logits, mask)) is not None:
             nats = torch.special.entr(logits.reshape(-1, experts).float().softmax(-1)).reshape(len(rows), -1).sum(1)
-            entropy = step.copy_to_host(torch.stack([nats.where(real != 0, 0).sum() / math.log(experts), real.sum()]))
-        self._seen.append((router.layer, step.copy_to_host(load[:experts]), entropy))
+            entropy = step.copy_to_host(
+                torch.stack([nats.where(is_token != 0, 0).sum() / math.log(experts), is_token.sum()])
+            )
+        self._readings.append((router.layer, step.copy_to_host(load[:experts]), entropy))
 
     def step_end(self, step: Step) -> None:
-        seen, self._seen = self._seen, []
-        self.mark_unavailable(self._trouble or (None if seen else _HIDDEN if self._any else _NONE))
-        if seen:
-            self.when_readable(step, partial(_record, seen))
+        readings, self._readings = self._readings, []
+        self.mark_unavailable(
+            self._why_uncounted or (None if readings else _NOT_HOOKABLE if self._has_routers else _NO_ROUTERS)
+        )
+        if readings:
+            self.when_readable(step, partial(_record, readings))
 
 
-def _record(seen: list[tuple[str, DeferredValue, DeferredValue | None]], metrics: RankMetrics) -> None:
+def _record(readings: list[tuple[str, DeferredValue, DeferredValue | None]], metrics: RankMetrics) -> None:
     loads: dict[str, list[float]] = {}
     entropies: dict[str, list[list[float]]] = {}
-    for layer, load, entropy in seen:
+    for layer, load, entropy in readings:
         earlier = loads.get(layer, [0.0] * len(load.values))
         if len(earlier) == len(load.values):  # or it is a second router in the layer, with other experts
             loads[layer] = [a + b for a, b in zip(earlier, load.values, strict=True)]

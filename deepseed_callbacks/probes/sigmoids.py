@@ -12,12 +12,12 @@ from torch.overrides import TorchFunctionMode
 from ..torch_utils.compat import view_base
 
 _SIGMOIDS = {"sigmoid", "sigmoid_", "special_expit"}
-_PRODUCTS = {"mul", "mul_", "__mul__", "__rmul__", "__imul__", "multiply"}
+_MULTIPLICATIONS = {"mul", "mul_", "__mul__", "__rmul__", "__imul__", "multiply"}
 _RESHAPES = {
     *("to", "type", "type_as", "float", "half", "bfloat16", "contiguous", "view", "view_as", "reshape", "flatten"),
     *("unflatten", "unsqueeze", "squeeze", "transpose", "permute", "expand", "expand_as", "__getitem__"),
 }
-_MIXES = {"matmul", "__matmul__", "bmm", "baddbmm", "einsum", "softmax", "scaled_dot_product_attention"}
+_POSITION_MIXING = {"matmul", "__matmul__", "bmm", "baddbmm", "einsum", "softmax", "scaled_dot_product_attention"}
 
 
 class SigmoidRecorder(TorchFunctionMode):
@@ -27,9 +27,9 @@ class SigmoidRecorder(TorchFunctionMode):
     leaves out SwiGLU, and the decay terms of linear attention, which act before the mixing.
     """
 
-    def __init__(self, observe: Callable[..., None]) -> None:
+    def __init__(self, guarded_observe: Callable[..., None]) -> None:
         super().__init__()
-        self._observe = observe  # calls `see`, guarded
+        self._guarded_observe = guarded_observe  # calls `see`, guarded
         self.sigmoids: list[torch.Tensor] = []
         self.gates: list[torch.Tensor] = []
         self._origins: dict[int, tuple[torch.Tensor, torch.Tensor, Any]] = {}  # id → (tensor, sigmoid, its input)
@@ -39,7 +39,7 @@ class SigmoidRecorder(TorchFunctionMode):
         if not torch.compiler.is_compiling():
             name = getattr(func, "__name__", "")
             if name in _SIGMOIDS or self._origins:
-                self._observe(self, name, args, result)
+                self._guarded_observe(self, name, args, result)
         return result
 
     def forget(self, gate: Any) -> None:
@@ -47,7 +47,7 @@ class SigmoidRecorder(TorchFunctionMode):
         self.gates = [other for other in self.gates if other is not gate]
         self._origins = {key: origin for key, origin in self._origins.items() if origin[1] is not gate}
 
-    def see(self, name: str, args: tuple[Any, ...], result: Any) -> None:
+    def observe(self, name: str, args: tuple[Any, ...], result: Any) -> None:
         if not args or not isinstance(result, torch.Tensor):
             return
         if name in _SIGMOIDS:
@@ -55,14 +55,18 @@ class SigmoidRecorder(TorchFunctionMode):
             self._origins[id(result)] = (result, result, args[0])
         elif name in _RESHAPES and id(args[0]) in self._origins:
             self._origins[id(result)] = (result, *self._origins[id(args[0])][1:])
-        elif name in _PRODUCTS and len(args) == 2:
+        elif name in _MULTIPLICATIONS and len(args) == 2:
             for factor, other in (args, args[::-1]):
                 if id(factor) in self._origins and isinstance(other, torch.Tensor):
-                    _, sigmoid, source = self._origins[id(factor)]
+                    _, sigmoid, sigmoid_input = self._origins[id(factor)]
                     scales_activations = not _is_weight(other) and other.dim() >= 2 and other.numel() >= sigmoid.numel()
-                    if scales_activations and other is not source and not any(g is sigmoid for g in self.gates):
+                    if (
+                        scales_activations
+                        and other is not sigmoid_input
+                        and not any(gate is sigmoid for gate in self.gates)
+                    ):
                         self.gates.append(sigmoid)
-        elif name in _MIXES and not any(map(_is_weight, args)):
+        elif name in _POSITION_MIXING and not any(map(_is_weight, args)):
             self.gates.clear()
 
 

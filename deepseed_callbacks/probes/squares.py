@@ -15,7 +15,7 @@ from ..torch_utils.tensors import norms, real_values
 _KIND = attrgetter("device", "dtype", "layout")
 
 
-def alike(shards: Shards) -> list[Shards]:
+def group_by_device_and_dtype(shards: Shards) -> list[Shards]:
     """The shards as dense real tensors, in groups of one device and dtype."""
     if len(kinds := set(map(_KIND, shards.tensors))) == 1 and all(map(torch.Tensor.numel, shards.tensors)):
         _, dtype, layout = kinds.pop()
@@ -29,39 +29,39 @@ def alike(shards: Shards) -> list[Shards]:
     return list(map(Shards.of, groups.values()))
 
 
-class Squares:
+class SquaredNorms:
     """Holds the norms of tensors, and none of the tensors."""
 
     def __init__(self) -> None:
         self._owners: list[tuple[Sequence[str], Sequence[str], Sequence[float]]] = []
-        self._norms: list[torch.Tensor] = []
-        self._slots: list[DeferredValue] = []
+        self._device_norms: list[torch.Tensor] = []
+        self._host_norms: list[DeferredValue] = []
 
     @classmethod
-    def of(cls, shards: Shards) -> Squares:
+    def of(cls, shards: Shards) -> SquaredNorms:
         """Take their norms now."""
         squares = cls()
-        for group in alike(shards):
-            squares.take(norms(group.tensors), group.layers, group.shares, group.names)
+        for group in group_by_device_and_dtype(shards):
+            squares.add_norms(norms(group.tensors), group.layers, group.shares, group.names)
         return squares
 
-    def take(
-        self, sizes: torch.Tensor, layers: Sequence[str], shares: Sequence[float], names: Sequence[str] = ()
+    def add_norms(
+        self, l2_norms: torch.Tensor, layers: Sequence[str], shares: Sequence[float], names: Sequence[str] = ()
     ) -> None:
         self._owners.append((layers, names, shares))
-        self._norms.append(sizes)
+        self._device_norms.append(l2_norms)
 
     def __bool__(self) -> bool:
         return bool(self._owners)
 
-    def copy_to_host(self, step: Step) -> Squares:
-        self._slots += map(step.copy_to_host, self._norms)
-        self._norms = []
+    def copy_to_host(self, step: Step) -> SquaredNorms:
+        self._host_norms += map(step.copy_to_host, self._device_norms)
+        self._device_norms = []
         return self
 
     def add_to(self, sums: dict[str, float], divisor: float = 1.0, by_name: bool = False) -> None:
         """In a finisher: add each layer's, or each parameter's, with the values first divided by ``divisor``."""
         factor = 1 / divisor / divisor if divisor else float("nan")
-        for (layers, names, shares), slot in zip(self._owners, self._slots, strict=True):
-            for owner, share, norm in zip(names if by_name else layers, shares, slot.values, strict=True):
+        for (layers, names, shares), host_norms in zip(self._owners, self._host_norms, strict=True):
+            for owner, share, norm in zip(names if by_name else layers, shares, host_norms.values, strict=True):
                 sums[owner] = sums.get(owner, 0.0) + share * norm * norm * factor

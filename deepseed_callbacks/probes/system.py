@@ -11,7 +11,7 @@ from ..instrument.context import RunContext
 from ..instrument.step import Step
 from . import nvml
 from .base import Probe
-from .procfs import Memory
+from .procfs import ProcessMemory
 
 _PERIOD_S = 1.0
 _SHORTEST_CPU_WINDOW_S = 0.2  # the system counts CPU time in hundredths of a second
@@ -24,10 +24,10 @@ class _Poller(Worker[None]):
         super().__init__("system", 1, _PERIOD_S)
         self.sample: dict[str, float] | None = None
         self._metadata, self._guard = context.metadata, context.guard
-        self._where, self._uuid = context.state.device.where, context.state.device.describe().get("uuid")
+        self._torch_device, self._uuid = context.state.device.where, context.state.device.describe().get("uuid")
         self._gpu: nvml.Gpu | None = None
-        self._memory = Memory()
-        self._cpu = (time.monotonic(), time.process_time())
+        self._memory = ProcessMemory()
+        self._cpu_window_start = (time.monotonic(), time.process_time())
 
     def begin(self) -> None:
         self._guard.attempt("the NVML probe", self._open_gpu, hold=True)
@@ -38,7 +38,7 @@ class _Poller(Worker[None]):
             self._metadata.mark_unavailable(nvml.KEYS, "The model is not on an NVIDIA GPU.")
             return
         try:
-            self._gpu = nvml.Gpu(import_module("pynvml"), self._uuid, self._where.index or 0)
+            self._gpu = nvml.Gpu(import_module("pynvml"), self._uuid, self._torch_device.index or 0)
         except ImportError:
             self._metadata.mark_unavailable(nvml.KEYS, "The nvidia-ml-py package is not installed.")
 
@@ -50,9 +50,9 @@ class _Poller(Worker[None]):
 
     def _read_host(self, sample: dict[str, float]) -> None:
         sample["host/ram_bytes"] = self._memory.read()[0]
-        (then, used_then), now = self._cpu, (time.monotonic(), time.process_time())
-        if now[0] - then >= _SHORTEST_CPU_WINDOW_S:
-            sample["host/cpu"], self._cpu = 100 * (now[1] - used_then) / (now[0] - then), now
+        (started, cpu_at_start), now = self._cpu_window_start, (time.monotonic(), time.process_time())
+        if now[0] - started >= _SHORTEST_CPU_WINDOW_S:
+            sample["host/cpu"], self._cpu_window_start = 100 * (now[1] - cpu_at_start) / (now[0] - started), now
 
     def _read_gpu(self, sample: dict[str, float]) -> None:
         if self._gpu is not None:
@@ -73,23 +73,23 @@ class System(Probe):
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
-        self._start()
+        self._start_poller()
 
-    def _start(self) -> None:
+    def _start_poller(self) -> None:
         self._device = self.context.state.device
         self._poller = _Poller(self.context)
         self._poller.start()
-        self._stop = weakref.finalize(self, self._poller.stop)
+        self._stop_poller = weakref.finalize(self, self._poller.stop)
 
     def step_end(self, step: Step) -> None:
         if self._device is not self.context.state.device:  # the model was moved after it was watched
             self.close()
             self.context.metadata.mark_unavailable(nvml.KEYS, None)
-            self._start()
+            self._start_poller()
         if sample := self._poller.sample:
             self.background_cpu_s = self._poller.cpu_s
             self._poller.sample = None
             step.metrics.scalars.update(sample)
 
     def close(self) -> None:
-        self._stop()
+        self._stop_poller()

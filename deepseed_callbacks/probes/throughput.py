@@ -14,9 +14,9 @@ from ..instrument.context import RunContext
 from ..instrument.step import Amount, Step, number
 from .base import MicroBatchResult, Probe
 
-Counts = Sequence[dict[str, list[Amount]]]  # for each micro-batch: its "samples", "tokens" and "positions"
+MicroBatchCounts = Sequence[dict[str, list[Amount]]]  # for each micro-batch: its "samples", "tokens" and "positions"
 
-_UNKNOWN = {
+_UNAVAILABLE_WITHOUT = {
     "samples": (["throughput/samples_per_s"], "No batch was seen. Pass samples= to monitor.step()."),
     "tokens": (
         ["throughput/tokens_per_s", "throughput/padding_fraction", "progress/tokens"],
@@ -31,57 +31,60 @@ class Throughput(Probe):
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
-        self._micro: dict[str, list[Amount]] = {}  # the counts of the micro-batch under way
+        self._current: dict[str, list[Amount]] = {}  # the counts of the micro-batch under way
         self._tokens_so_far = 0.0
-        self._micros: list[dict[str, list[Amount]]] = []
+        self._finished: list[dict[str, list[Amount]]] = []
 
     def forward_begin(self, step: Step, batch: Batch) -> None:
         # Further forwards in one micro-batch, as in a GAN or a siamese model, bring more tokens but no more samples.
-        if "samples" not in self._micro and batch.rows is not None:
-            starts = batch.inputs.get("position_ids")
+        if "samples" not in self._current and batch.rows is not None:
+            position_ids = batch.inputs.get("position_ids")
             packed = (
-                starts is not None and batch.mask is None and tuple(starts.shape) == batch.shape and batch.rows == 1
+                position_ids is not None
+                and batch.mask is None
+                and tuple(position_ids.shape) == batch.shape
+                and batch.rows == 1
             )
-            self._micro["samples"] = [batch.rows]
-            if packed and starts is not None:
-                self._micro["samples"] = [step.copy_to_host(torch.count_nonzero(starts == 0).clamp(min=1))]
+            self._current["samples"] = [batch.rows]
+            if packed and position_ids is not None:
+                self._current["samples"] = [step.copy_to_host(torch.count_nonzero(position_ids == 0).clamp(min=1))]
         if (tokens := batch.tokens(step)) is not None:
-            self._micro.setdefault("tokens", []).append(tokens)
-            self._micro.setdefault("positions", []).append(batch.positions)
+            self._current.setdefault("tokens", []).append(tokens)
+            self._current.setdefault("positions", []).append(batch.positions)
 
     def micro_batch_failed(self, step: Step) -> None:
-        self._micro = {}
+        self._current = {}
 
     def micro_batch_end(self, step: Step, result: MicroBatchResult, last: bool) -> None:
-        micro, self._micro = self._micro, {}
+        counts, self._current = self._current, {}
         if result.samples is not None:
-            micro["samples"] = [step.read_later(result.samples)]
+            counts["samples"] = [step.read_later(result.samples)]
         if result.tokens is not None:
-            micro["tokens"] = [step.read_later(result.tokens)]
-        self._micros.append(micro)
+            counts["tokens"] = [step.read_later(result.tokens)]
+        self._finished.append(counts)
 
     def step_end(self, step: Step) -> None:
-        micros, self._micros = self._micros, []
+        micro_batches, self._finished = self._finished, []
         if step.deep:
-            for kind, (keys, reason) in _UNKNOWN.items():
-                if not micros or not all(kind in micro for micro in micros):
+            for kind, (keys, reason) in _UNAVAILABLE_WITHOUT.items():
+                if not micro_batches or not all(kind in counts for counts in micro_batches):
                     self.context.metadata.mark_unavailable(keys, reason)
-        self.when_readable(step, partial(self._finish, micros))
+        self.when_readable(step, partial(self._finish, micro_batches))
 
-    def _finish(self, micros: Counts, metrics: RankMetrics) -> None:
-        add_up(micros, metrics.sums)
+    def _finish(self, micro_batches: MicroBatchCounts, metrics: RankMetrics) -> None:
+        _sum_counts(micro_batches, metrics.sums)
         if self.context.layout.world_size > 1:  # from which rank 0 makes up for a step that came late
             self._tokens_so_far += metrics.sums.get("tokens", math.nan)
             metrics.sums["tokens_so_far"] = self._tokens_so_far
 
 
-def add_up(micros: Counts, sums: dict[str, float]) -> None:
+def _sum_counts(micro_batches: MicroBatchCounts, sums: dict[str, float]) -> None:
     """A count is known only if every micro-batch has it."""
-    for kind in micros[0] if micros else ():
+    for kind in micro_batches[0] if micro_batches else ():
         total = 0.0
-        for micro in micros:
-            if kind not in micro:
+        for counts in micro_batches:
+            if kind not in counts:
                 break
-            total += sum(map(number, micro[kind]))
+            total += sum(map(number, counts[kind]))
         else:
             sums[kind] = total

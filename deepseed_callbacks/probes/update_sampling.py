@@ -8,13 +8,15 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-_SAMPLE_IN_ALL = 4_000_000  # elements; with its temporaries the copy stays under 64 MB
+_MAX_TOTAL_SAMPLE = 4_000_000  # elements; with its temporaries the copy stays under 64 MB
 _LARGEST_EXACT = 1 << 16  # elements of a layer
 _STRIDE = 47  # in a larger layer, within the next two limits
-_LEAST_SAMPLE, _MOST_SAMPLE = 1 << 12, 1 << 18
-_SAMPLE_PER_TENSOR = 256  # a bias or a norm moves far more, for its size, than the matrix beside it
+_MIN_LAYER_SAMPLE, _MAX_LAYER_SAMPLE = 1 << 12, 1 << 18
+_MIN_TENSOR_SAMPLE = 256  # a bias or a norm moves far more, for its size, than the matrix beside it
 
-Outline = tuple[tuple[str, ...], tuple[int, ...], tuple[float, ...]]  # of a group: each tensor's layer, size and share
+GroupSpec = tuple[
+    tuple[str, ...], tuple[int, ...], tuple[float, ...]
+]  # of a group: each tensor's layer, size and share
 
 
 class Plan(NamedTuple):
@@ -29,36 +31,36 @@ class Plan(NamedTuple):
     estimated: set[str]
 
 
-def _stride(size: int, wanted: float) -> int:
+def _stride(size: int, target_stride: float) -> int:
     """About ``wanted``, and sharing no factor with the size, so that the sample meets every column alike."""
-    stride = math.ceil(min(wanted, size / _SAMPLE_PER_TENSOR))
+    stride = math.ceil(min(target_stride, size / _MIN_TENSOR_SAMPLE))
     while stride > 1 and math.gcd(stride, size) > 1:
         stride += 1
     return max(stride, 1)
 
 
 @lru_cache(maxsize=8)
-def plans(groups: tuple[Outline, ...], layer_count: int) -> Sequence[Plan]:
+def plans(groups: tuple[GroupSpec, ...], layer_count: int) -> Sequence[Plan]:
     totals: Counter[str] = Counter()
     for layers, sizes, _ in groups:
         for layer, size in zip(layers, sizes, strict=True):
             totals[layer] += size
-    most = min(_MOST_SAMPLE, _SAMPLE_IN_ALL / max(layer_count, 1))
-    wanted = {
-        layer: total / min(most, total if total <= _LARGEST_EXACT else max(total / _STRIDE, _LEAST_SAMPLE))
+    max_sample = min(_MAX_LAYER_SAMPLE, _MAX_TOTAL_SAMPLE / max(layer_count, 1))
+    target_strides = {
+        layer: total / min(max_sample, total if total <= _LARGEST_EXACT else max(total / _STRIDE, _MIN_LAYER_SAMPLE))
         for layer, total in totals.items()
     }
-    return [_plan(group, wanted) for group in groups]
+    return [_plan(group, target_strides) for group in groups]
 
 
-def _plan(group: Outline, wanted: dict[str, float]) -> Plan:
-    stretches: dict[tuple[str, int, float], list[tuple[int, int]]] = {}
-    for place, (layer, size, share) in enumerate(zip(*group, strict=True)):
-        stretches.setdefault((layer, _stride(size, wanted[layer]), share), []).append((place, size))
-    plan = Plan([], [], [], [], [], [], {layer for layer, stride, _ in stretches if stride > 1})
-    for (layer, stride, share), members in stretches.items():
+def _plan(group: GroupSpec, target_strides: dict[str, float]) -> Plan:
+    segments: dict[tuple[str, int, float], list[tuple[int, int]]] = {}
+    for index, (layer, size, share) in enumerate(zip(*group, strict=True)):
+        segments.setdefault((layer, _stride(size, target_strides[layer]), share), []).append((index, size))
+    plan = Plan([], [], [], [], [], [], {layer for layer, stride, _ in segments if stride > 1})
+    for (layer, stride, share), members in segments.items():
         counts = [-(-size // stride) for _, size in members]
-        plan.places.extend(place for place, _ in members)
+        plan.places.extend(index for index, _ in members)
         plan.counts.extend((count,) for count in counts)
         plan.strides.extend([(stride,)] * len(members))
         plan.sizes.append(sum(counts))

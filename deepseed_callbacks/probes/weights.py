@@ -14,12 +14,12 @@ from ..instrument.step import Cadence, Step
 from ..sharding.shards import Shards
 from ..torch_utils.tensors import flat, norms
 from .base import NO_UPDATE, Probe
-from .squares import Squares, alike
+from .squares import SquaredNorms, group_by_device_and_dtype
 from .update_sampling import Plan, plans
 
 
-class _Before(NamedTuple):
-    norms: Squares
+class _BeforeUpdate(NamedTuple):
+    norms: SquaredNorms
     groups: list[Shards] | None  # where the tensors are the parameters themselves, and so stay current
     samples: list[Tensor]  # one for each group
     plans: Sequence[Plan]
@@ -28,7 +28,7 @@ class _Before(NamedTuple):
 def _sample(tensors: Sequence[Tensor], plan: Plan) -> Tensor:
     with torch.no_grad():
         views = zip(plan.places, plan.counts, plan.strides, strict=True)
-        return torch.cat([flat(tensors[place]).as_strided(count, stride) for place, count, stride in views])
+        return torch.cat([flat(tensors[index]).as_strided(count, stride) for index, count, stride in views])
 
 
 class Weights(Probe):
@@ -38,26 +38,28 @@ class Weights(Probe):
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
-        self._before: dict[int, _Before] = {}
-        self._measured: dict[int, tuple[Squares, Squares]] = {}  # of each optimizer's latest update
+        self._before: dict[int, _BeforeUpdate] = {}
+        self._measured: dict[int, tuple[SquaredNorms, SquaredNorms]] = {}  # of each optimizer's latest update
 
-    def _shards(self, optimizer: int) -> Shards:
+    def _layer_weights(self, optimizer: int) -> Shards:
         shards = self.context.layout.weights(optimizer)
-        return shards.where([layer != OUTSIDE for layer in shards.layers]) if OUTSIDE in shards.layers else shards
+        return shards.select([layer != OUTSIDE for layer in shards.layers]) if OUTSIDE in shards.layers else shards
 
     def update_begin(self, step: Step, optimizer: int) -> None:
         if optimizer in self._before:
             return
-        groups = alike(self._shards(optimizer))
-        outlines = tuple(
+        groups = group_by_device_and_dtype(self._layer_weights(optimizer))
+        specs = tuple(
             (tuple(group.layers), tuple(map(Tensor.numel, group.tensors)), tuple(group.shares)) for group in groups
         )
-        current = self.context.layout.holds_whole_tensors and all(
+        are_parameters = self.context.layout.holds_whole_tensors and all(
             isinstance(group.tensors[0], nn.Parameter) for group in groups
         )
-        before = _Before(Squares(), groups if current else None, [], plans(outlines, len(self.context.layers.names)))
+        before = _BeforeUpdate(
+            SquaredNorms(), groups if are_parameters else None, [], plans(specs, len(self.context.layers.names))
+        )
         for group, plan in zip(groups, before.plans, strict=True):
-            before.norms.take(norms(group.tensors, rough=True), group.layers, group.shares)
+            before.norms.add_norms(norms(group.tensors, rough=True), group.layers, group.shares)
             before.samples.append(_sample(group.tensors, plan))
         self._before[optimizer] = before
 
@@ -65,11 +67,11 @@ class Weights(Probe):
         before = self._before.pop(optimizer, None)
         if before is None:
             return
-        changes, groups = Squares(), before.groups or alike(self._shards(optimizer))
+        changes, groups = SquaredNorms(), before.groups or group_by_device_and_dtype(self._layer_weights(optimizer))
         for group, old, plan in zip(groups, before.samples, before.plans, strict=True):
             new = _sample(group.tensors, plan)
             change = new.to(torch.promote_types(old.dtype, torch.float32)).sub_(old)
-            changes.take(norms(change.split_with_sizes(plan.sizes), rough=True), plan.layers, plan.shares)
+            changes.add_norms(norms(change.split_with_sizes(plan.sizes), rough=True), plan.layers, plan.shares)
             step.metrics.estimated += plan.estimated
         self._measured[optimizer] = (before.norms.copy_to_host(step), changes.copy_to_host(step))
 

@@ -8,38 +8,38 @@ from typing import Any
 from torch import nn
 
 from ..torch_utils.layers import LayerMap
-from ..torch_utils.wrappers import chain, is_a
+from ..torch_utils.wrappers import is_a, wrapper_chain
 from .ddp import DdpLayout
 from .fsdp import FsdpLayout
-from .layout import Layout, modules_that_are
+from .layout import Layout, modules_of_class
 from .zero import ZeroLayout
 
 
 def engine_of(model: nn.Module) -> Any:
-    return next((link for link in chain(model) if is_a(link, "DeepSpeedEngine")), None)
+    return next((module for module in wrapper_chain(model) if is_a(module, "DeepSpeedEngine")), None)
 
 
 def choose_layout(
     model: nn.Module, optimizers: Sequence[Any], layers: LayerMap, scaler: Any, world_size: int
 ) -> Layout:
-    kind = Layout
+    layout_class = Layout
     if (engine := engine_of(model)) is not None:
-        kind, model, optimizers, scaler = ZeroLayout, engine, [engine.optimizer], None
-    elif modules_that_are(model, "FullyShardedDataParallel", "FSDPModule") or any(
+        layout_class, model, optimizers, scaler = ZeroLayout, engine, [engine.optimizer], None
+    elif modules_of_class(model, "FullyShardedDataParallel", "FSDPModule") or any(
         is_a(parameter, "DTensor") for parameter in model.parameters()
     ):
-        kind = FsdpLayout
-    elif modules_that_are(model, "DistributedDataParallel", "DDP"):
-        kind = DdpLayout
-    layout = kind(model, optimizers, layers, scaler, world_size)
+        layout_class = FsdpLayout
+    elif modules_of_class(model, "DistributedDataParallel", "DDP"):
+        layout_class = DdpLayout
+    layout = layout_class(model, optimizers, layers, scaler, world_size)
     try:
         layout.prepare()
     except AttributeError as error:
-        return Unreadable(layout, f"This version of torch or DeepSpeed keeps its shards elsewhere ({error}).")
+        return UnreadableLayout(layout, f"This version of torch or DeepSpeed keeps its shards elsewhere ({error}).")
     return layout
 
 
-class Unreadable(Layout):
+class UnreadableLayout(Layout):
     """Stands in when the shards cannot be found, so that times, loss and activations are still measured."""
 
     holds_whole_tensors = False

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from .layout import Layout, modules_that_are
+from .layout import Layout, modules_of_class
 
 
 class DdpLayout(Layout):
     why_comm_untimed = None
 
     def prepare(self) -> None:
-        self.ddp = modules_that_are(self.model, "DistributedDataParallel")
+        self.ddp = modules_of_class(self.model, "DistributedDataParallel")
         if self.ddp:
             self.batch_replicas = self.world_size // self.ddp[0].process_group.size()
         else:

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from ..torch_utils.wrappers import is_a, unwrap_model
-from .layout import Layout, modules_that_are
+from .layout import Layout, modules_of_class
 from .shards import Shard, Shards
-from .theory import theory
+from .theory import predicted_bytes
 
-_TENSOR_PARALLEL = ("tp", "tensor_parallel")
+_TENSOR_PARALLEL_DIM_NAMES = ("tp", "tensor_parallel")
 
 
 class FsdpLayout(Layout):
@@ -23,11 +23,11 @@ class FsdpLayout(Layout):
     why_comm_untimed = "FSDP and tensor parallelism communicate where it cannot be seen without a profiler."
 
     def prepare(self) -> None:
-        handles = (wrapper._handle for wrapper in modules_that_are(self.model, "FullyShardedDataParallel"))
+        handles = (wrapper._handle for wrapper in modules_of_class(self.model, "FullyShardedDataParallel"))
         self._handles = [handle for handle in handles if handle is not None]
-        self._fsdp2 = modules_that_are(self.model, "FSDPModule")
+        self._fsdp2_modules = modules_of_class(self.model, "FSDPModule")
         self._shares: dict[int, float] = {}
-        self._names: dict[int, list[str]] = {}  # of the parameters inside each flat one
+        self._names_in_flat: dict[int, list[str]] = {}  # of the parameters inside each flat one
         self._sharded_parameters: list[torch.Tensor] = []
         module_names = {id(unwrap_model(module)): name for name, (module, _) in self.layers.modules.items()}
         for handle in self._handles:
@@ -36,16 +36,18 @@ class FsdpLayout(Layout):
                 self._shares[id(parameter)] = (
                     handle.world_size if handle.uses_sharded_strategy else 1
                 ) / self.world_size
-            self._names[id(flat)] = [
+            self._names_in_flat[id(flat)] = [
                 f"{module_names[id(info.module)]}.{info.param_name}".lstrip(".") for info in flat._param_infos
             ]
         # After a forward with no backward, FSDP2's modules hold gathered parameters, which the optimizer does not.
-        for module in self._fsdp2:
+        for module in self._fsdp2_modules:
             state = module._get_fsdp_state()
             groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
             for each in (each for group in groups for each in group.fsdp_params):
                 info = each._module_info
-                self.layers.adopt(each.sharded_param, f"{module_names[id(info.module)]}.{info.param_name}".lstrip("."))
+                self.layers.add_parameter_alias(
+                    each.sharded_param, f"{module_names[id(info.module)]}.{info.param_name}".lstrip(".")
+                )
                 self._sharded_parameters.append(each.sharded_param)
         self.batch_replicas = max(map(self._tensor_parallel_size, self.parameters()), default=1)
 
@@ -56,17 +58,17 @@ class FsdpLayout(Layout):
         if not is_a(parameter, "DTensor"):
             return 1
         mesh = parameter.device_mesh
-        if not self._fsdp2:
+        if not self._fsdp2_modules:
             return int(mesh.size())
         names = mesh.mesh_dim_names or ()
-        return math.prod(mesh.size(index) for index, name in enumerate(names) if name in _TENSOR_PARALLEL)
+        return math.prod(mesh.size(index) for index, name in enumerate(names) if name in _TENSOR_PARALLEL_DIM_NAMES)
 
     def device(self) -> torch.device:
         """With CPU offload the parameters do not tell."""
         if self._handles:
-            return _indexed(self._handles[0].device)
+            return _with_index(self._handles[0].device)
         meshes = (each.device_mesh for each in self.parameters() if is_a(each, "DTensor"))  # type: ignore[attr-defined]
-        return next((_indexed(torch.device(mesh.device_type)) for mesh in meshes), super().device())
+        return next((_with_index(torch.device(mesh.device_type)) for mesh in meshes), super().device())
 
     def weights(self, optimizer: int) -> Shards:
         parameters = self.trainable(optimizer)
@@ -79,12 +81,14 @@ class FsdpLayout(Layout):
     def _shards(self, parameters: Sequence[torch.Tensor], tensors: Sequence[Any]) -> Shards:
         """The local shards in ``tensors``, which are the parameters or their gradients, or None for no gradient."""
         pairs = zip(parameters, tensors, strict=True)
-        return Shards.of(shard for each, tensor in pairs if tensor is not None for shard in self._split(each, tensor))
+        return Shards.of(
+            shard for each, tensor in pairs if tensor is not None for shard in self._local_shards(each, tensor)
+        )
 
-    def _split(self, parameter: torch.Tensor, tensor: Any) -> Iterator[Shard]:
-        if id(parameter) in self._names:
+    def _local_shards(self, parameter: torch.Tensor, tensor: Any) -> Iterator[Shard]:
+        if id(parameter) in self._names_in_flat:
             infos = parameter._shard_param_infos  # type: ignore[attr-defined]
-            for name, info in zip(self._names[id(parameter)], infos, strict=True):
+            for name, info in zip(self._names_in_flat[id(parameter)], infos, strict=True):
                 if info.in_shard:
                     part = tensor.detach()[info.offset_in_shard : info.offset_in_shard + info.numel_in_shard]
                     yield Shard(self.layers.holding(name), part, self._shares[id(parameter)], name)
@@ -103,33 +107,35 @@ class FsdpLayout(Layout):
             flat = handle.flat_param
             trains = [each.requires_grad for each in flat._params or [flat] * len(flat._numels)]
             sizes += zip(flat._numels, trains, strict=True)
-        rest = self._sharded_parameters if self._gathered() else self.parameters()
+        rest = self._sharded_parameters if self._parameters_are_gathered() else self.parameters()
         return sizes + [(each.numel(), each.requires_grad) for each in rest if id(each) not in self._shares]
 
-    def _gathered(self) -> bool:
+    def _parameters_are_gathered(self) -> bool:
         current = {id(each) for each in self.model.parameters()}
         return any(id(each) not in current for each in self._sharded_parameters)
 
     def mixed_precision(self) -> tuple[torch.dtype | None, torch.dtype | None]:
-        policies = [each.mixed_precision for each in modules_that_are(self.model, "FullyShardedDataParallel")]
-        policies += [module._get_fsdp_state()._mp_policy for module in self._fsdp2]
+        policies = [each.mixed_precision for each in modules_of_class(self.model, "FullyShardedDataParallel")]
+        policies += [module._get_fsdp_state()._mp_policy for module in self._fsdp2_modules]
         return next((policy.param_dtype for policy in policies if policy.param_dtype), None), None
 
     def describe(self) -> dict[str, Any] | None:
-        if not (self._handles or self._fsdp2):
+        if not (self._handles or self._fsdp2_modules):
             return None
         parameters = self.parameters()
         on_host = self.device().type != "cpu" and any(each.is_cpu for each in parameters)
         ranks = round(max(self._shards(parameters, parameters).shares, default=1 / self.world_size) * self.world_size)
         stage = 3 if ranks > 1 else 0
-        width = max(parameters, key=torch.Tensor.numel).element_size()
+        element_bytes = max(parameters, key=torch.Tensor.numel).element_size()
         return {
             "kind": "FSDP1" if self._handles else "FSDP2",
             "stage": stage,
             "offload": ["optimizer", "parameters"] if on_host else [],
-            "theory": theory(self.sizes(), stage, ranks, width, masters=False, optimizer=self.optimizers[0]),
+            "theory": predicted_bytes(
+                self.sizes(), stage, ranks, element_bytes, has_masters=False, optimizer=self.optimizers[0]
+            ),
         }
 
 
-def _indexed(device: torch.device) -> torch.device:
+def _with_index(device: torch.device) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device

@@ -11,21 +11,21 @@ from torch import nn
 from ..torch_utils.layers import LayerMap
 from ..torch_utils.patching import MethodPatcher
 from ..torch_utils.tensors import GRADIENT, tensors_in
-from ..torch_utils.wrappers import chain, is_a
+from ..torch_utils.wrappers import is_a, wrapper_chain
 from .scaler import Scaler
 from .shards import Shard, Shards
 
 
-def built(parameters: list[Any]) -> list[torch.Tensor]:
+def _initialized(parameters: list[Any]) -> list[torch.Tensor]:
     """Without those of lazy modules that have yet to run."""
     return [parameter for parameter in parameters if not nn.parameter.is_lazy(parameter)]
 
 
-def modules_that_are(model: nn.Module, *class_names: str) -> list[Any]:
+def modules_of_class(model: nn.Module, *class_names: str) -> list[Any]:
     return [module for module in model.modules() if any(is_a(module, name) for name in class_names)]
 
 
-def _state_of(optimizer: Any) -> list[torch.Tensor]:
+def _optimizer_state(optimizer: Any) -> list[torch.Tensor]:
     """The tensors in its state, which is usually one flat dict of them for each parameter."""
     state = optimizer.state
     if isinstance(state, dict) and set(map(type, state.values())) <= {dict}:
@@ -80,7 +80,16 @@ class Layout:
     @property
     def data_parallel_devices(self) -> int:
         """How many devices `nn.DataParallel` copies the model to."""
-        return max([1, *(len(link.device_ids) for link in chain(self.model) if isinstance(link, nn.DataParallel))])
+        return max(
+            [
+                1,
+                *(
+                    len(module.device_ids)
+                    for module in wrapper_chain(self.model)
+                    if isinstance(module, nn.DataParallel)
+                ),
+            ]
+        )
 
     def use_scaler(self, scaler: Any) -> None:
         self.scaler = Scaler(scaler) if scaler is not None and scaler.is_enabled() else None
@@ -95,11 +104,11 @@ class Layout:
 
     def device(self) -> torch.device:
         """Where the model computes: the first accelerator that holds a parameter."""
-        places = (parameter.device for parameter in self.model.parameters())
-        return next((place for place in places if place.type not in ("cpu", "meta")), torch.device("cpu"))
+        devices = (parameter.device for parameter in self.model.parameters())
+        return next((device for device in devices if device.type not in ("cpu", "meta")), torch.device("cpu"))
 
     def parameters(self) -> list[torch.Tensor]:
-        return built(list(self.model.parameters()))
+        return _initialized(list(self.model.parameters()))
 
     def sizes(self) -> list[tuple[int, bool]]:
         """Each parameter's whole number of elements, and whether it trains."""
@@ -107,11 +116,13 @@ class Layout:
 
     def trainable(self, optimizer: int) -> list[torch.Tensor]:
         """The parameters that an optimizer updates. One that two share goes to the first."""
-        taken = {id(each) for index in range(optimizer) for each in self._listed(index)}
-        listed = built(self._listed(optimizer))
-        return list({id(each): each for each in listed if each.requires_grad and id(each) not in taken}.values())
+        in_earlier_optimizers = {id(each) for index in range(optimizer) for each in self._optimizer_parameters(index)}
+        listed = _initialized(self._optimizer_parameters(optimizer))
+        return list(
+            {id(each): each for each in listed if each.requires_grad and id(each) not in in_earlier_optimizers}.values()
+        )
 
-    def _listed(self, optimizer: int) -> list[torch.Tensor]:
+    def _optimizer_parameters(self, optimizer: int) -> list[torch.Tensor]:
         listed: list[torch.Tensor] = []
         for group in self.optimizers[optimizer].param_groups:
             listed += group["params"]
@@ -129,7 +140,7 @@ class Layout:
         weights = self.weights(optimizer)
         gradients = list(map(GRADIENT, weights.tensors))
         shards = Shards(weights.layers, gradients, weights.shares, weights.names)
-        return shards.where([gradient is not None for gradient in gradients])
+        return shards.select([gradient is not None for gradient in gradients])
 
     def learning_rate(self) -> float | torch.Tensor | None:
         rate: float | torch.Tensor | None = self.optimizers[0].param_groups[0].get("lr")
@@ -151,7 +162,7 @@ class Layout:
         """The tensors of training state, by category. A storage counts for the first that names it."""
         parameters = self.parameters()
         for index in range(len(self.optimizers)):
-            parameters += built(self._listed(index))
+            parameters += _initialized(self._optimizer_parameters(index))
         parameters = list(dict(zip(map(id, parameters), parameters, strict=True)).values())
         yield "parameters", parameters
         for parameter in parameters:
@@ -160,7 +171,7 @@ class Layout:
         yield "gradients", [gradient for gradient in map(GRADIENT, parameters) if gradient is not None]
         for optimizer in self.optimizers:
             local = optimizer.optim if is_a(optimizer, "ZeroRedundancyOptimizer") else optimizer
-            yield "optimizer", _state_of(local)
+            yield "optimizer", _optimizer_state(local)
 
     def bucket_bytes(self) -> int | None:
         """The most that buffers for reducing gradients have held since this was last asked."""

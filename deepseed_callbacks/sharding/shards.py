@@ -41,8 +41,8 @@ class Shards:
     def __iter__(self) -> Iterator[Shard]:
         return map(Shard, self.layers, self.tensors, self.shares, self.names)
 
-    def where(self, wanted: Sequence[bool]) -> Shards:
-        if all(wanted):
+    def select(self, keep: Sequence[bool]) -> Shards:
+        if all(keep):
             return self
         columns: list[Sequence[Any]] = [self.layers, self.tensors, self.shares, self.names]
-        return Shards(*(list(compress(column, wanted)) for column in columns))
+        return Shards(*(list(compress(column, keep)) for column in columns))

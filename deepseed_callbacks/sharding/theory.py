@@ -5,16 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 
-def theory(
-    sizes: Sequence[tuple[int, bool]], stage: int, ranks: int, width: int, masters: bool, optimizer: object
+def predicted_bytes(
+    sizes: Sequence[tuple[int, bool]], stage: int, ranks: int, element_bytes: int, has_masters: bool, optimizer: object
 ) -> dict[str, float]:
     """``sizes`` has each parameter's element count and whether it trains, and ``width`` is a weight's bytes."""
     total, trained = sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains)
     predicted = {
-        "parameters_bytes": width * total / (ranks if stage >= 3 else 1),
-        "gradients_bytes": width * trained / (ranks if stage >= 2 else 1),
+        "parameters_bytes": element_bytes * total / (ranks if stage >= 3 else 1),
+        "gradients_bytes": element_bytes * trained / (ranks if stage >= 2 else 1),
     }
     name = type(optimizer).__name__
     if name in ("Adam", "AdamW", "FusedAdam", "DeepSpeedCPUAdam"):  # the paper's figure is for Adam's two moments
-        predicted["optimizer_bytes"] = (12 if masters else 2 * width) * trained / (ranks if stage >= 1 else 1)
+        predicted["optimizer_bytes"] = (
+            (12 if has_masters else 2 * element_bytes) * trained / (ranks if stage >= 1 else 1)
+        )
     return predicted

@@ -13,14 +13,14 @@ from ..torch_utils.tensors import size_of, storages, tensors_in
 from ..torch_utils.wrappers import is_a
 from .layout import Layout
 from .shards import Shards, full_shape
-from .theory import theory
-from .zero_partitions import BY_CLASS, Pairs, Partitions
+from .theory import predicted_bytes
+from .zero_partitions import PARTITIONS_BY_OPTIMIZER, ParameterParts, Partitions
 
 _COLLECTIVES = (
     *("all_reduce", "all_reduce_coalesced", "reduce", "reduce_scatter", "reduce_scatter_tensor", "broadcast"),
     *("all_gather", "all_gather_into_tensor", "all_gather_coalesced", "all_to_all", "all_to_all_single"),
 )
-_FLUSHES = ("reduce_ipg_grads", "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads")
+_BUCKET_FLUSH_METHODS = ("reduce_ipg_grads", "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads")
 
 
 def update_method(engine: Any) -> str | None:
@@ -34,7 +34,7 @@ class ZeroLayout(Layout):
     def prepare(self) -> None:
         engine: Any = self.model
         self.engine, self._zero = engine, engine.optimizer
-        known = [kind for name, kind in BY_CLASS.items() if is_a(self._zero, name)]
+        known = [kind for name, kind in PARTITIONS_BY_OPTIMIZER.items() if is_a(self._zero, name)]
         self._partitions = (known[0] if known else Partitions)(self._zero)
         self._stage = int(engine.zero_optimization_stage())
         self.holds_whole_tensors = self._stage == 0
@@ -42,7 +42,7 @@ class ZeroLayout(Layout):
             self.world_size // engine.dp_world_size // getattr(engine, "sequence_parallel_size", 1) or 1
         )
         self.why_comm_untimed = "ZeRO-3 gathers parameters asynchronously, out of sight." if self._stage == 3 else None
-        self._bucket_bytes = 0
+        self._peak_bucket_bytes = 0
         self._scaler = getattr(engine, "torch_autocast_z0_gradscaler", None)
         self._scaler = self._scaler or getattr(self._zero, "torch_autocast_gradscaler", None)
         self.use_scaler(self._scaler)
@@ -59,11 +59,11 @@ class ZeroLayout(Layout):
         device = torch.device(self.engine.device)
         return torch.device("cpu") if device.type == "cpu" else device
 
-    def _shards(self, pairs: Callable[[], Pairs]) -> Shards:
+    def _shards(self, read_parts: Callable[[], ParameterParts]) -> Shards:
         if self.why_unreadable:
             return Shards()
         share = 1.0 if self.holds_whole_tensors else self._partitions.ranks / self.world_size
-        return Shards.of(self.shard(parameter, part, share) for parameter, part in pairs())
+        return Shards.of(self.shard(parameter, part, share) for parameter, part in read_parts())
 
     def trainable(self, optimizer: int) -> list[torch.Tensor]:
         return [parameter for parameter in self.engine.parameters() if parameter.requires_grad]
@@ -103,38 +103,40 @@ class ZeroLayout(Layout):
         if self._stage and type(partitions) is Partitions:
             raise NotImplementedError(self.why_unreadable)
         parameters = list(self.engine.parameters())
-        holders: dict[str, list[Any]] = {
+        by_category: dict[str, list[Any]] = {
             "parameters": [*parameters, *(getattr(each, "ds_tensor", None) for each in parameters)],
             "optimizer": [getattr(zero, "optimizer", zero).state],
             "gradients": [*(each.grad for each in parameters), *(getattr(p, "grad_accum", None) for p in parameters)],
             "staging": [],
         }
-        for category, names in partitions.required.items():
-            holders[category] += [getattr(zero, name) for name in names]
-        for category, names in partitions.optional.items():
-            holders[category] += [getattr(zero, name, None) for name in names]
-        masters = [getattr(zero, name) for name in partitions.required.get("optimizer", ())]
-        holders["gradients"] += [master.grad for master in tensors_in(masters)]
-        for category, held in holders.items():
-            yield "optimizer" if category == "staging" else category, tensors_in(held)
+        for category, names in partitions.required_attributes.items():
+            by_category[category] += [getattr(zero, name) for name in names]
+        for category, names in partitions.optional_attributes.items():
+            by_category[category] += [getattr(zero, name, None) for name in names]
+        masters = [getattr(zero, name) for name in partitions.required_attributes.get("optimizer", ())]
+        by_category["gradients"] += [master.grad for master in tensors_in(masters)]
+        for category, state in by_category.items():
+            yield "optimizer" if category == "staging" else category, tensors_in(state)
 
     def hook(self, patcher: MethodPatcher, guarded: Callable[..., None]) -> None:
         def release(original: Any, *args: Any) -> Any:
-            guarded(self._weigh_buckets)
+            guarded(self._measure_buckets)
             return original(*args)
 
-        self._sees_buckets = self._stage == 3 or hasattr(self._zero, "_release_ipg_buffers")
-        if self._stage in (1, 2) and self._sees_buckets:  # they hold their buckets only during backward
+        self._can_measure_buckets = self._stage == 3 or hasattr(self._zero, "_release_ipg_buffers")
+        if self._stage in (1, 2) and self._can_measure_buckets:  # they hold their buckets only during backward
             patcher.wrap(self._zero, "_release_ipg_buffers", release)
 
-    def _weigh_buckets(self) -> None:
-        self._bucket_bytes = max(self._bucket_bytes, size_of(storages(tensors_in(self._partitions.buckets()))))
+    def _measure_buckets(self) -> None:
+        self._peak_bucket_bytes = max(
+            self._peak_bucket_bytes, size_of(storages(tensors_in(self._partitions.buckets())))
+        )
 
     def bucket_bytes(self) -> int | None:
-        if not self._sees_buckets:
+        if not self._can_measure_buckets:
             return None
-        self._weigh_buckets()
-        largest, self._bucket_bytes = self._bucket_bytes, 0
+        self._measure_buckets()
+        largest, self._peak_bucket_bytes = self._peak_bucket_bytes, 0
         return largest
 
     def mixed_precision(self) -> tuple[torch.dtype | None, torch.dtype | None]:
@@ -145,7 +147,7 @@ class ZeroLayout(Layout):
         return int(self.engine.zero_reduce_bucket_size()) if self._stage else None
 
     def bucket_flush_methods(self) -> list[tuple[Any, str]]:
-        return [(self._zero, name) for name in _FLUSHES if hasattr(self._zero, name)]
+        return [(self._zero, name) for name in _BUCKET_FLUSH_METHODS if hasattr(self._zero, name)]
 
     def collective_methods(self) -> list[tuple[Any, str]]:
         backend = sys.modules["deepspeed.comm.comm"].cdb
@@ -160,5 +162,5 @@ class ZeroLayout(Layout):
             "kind": "ZeRO",
             "stage": self._stage,
             "offload": [name for name, setting in settings.items() if setting is not None and setting.device != "none"],
-            "theory": theory(self.sizes(), self._stage, engine.dp_world_size, 2 if half else 4, half, inner),
+            "theory": predicted_bytes(self.sizes(), self._stage, engine.dp_world_size, 2 if half else 4, half, inner),
         }

@@ -10,15 +10,17 @@ from typing import Any, ClassVar
 
 import torch
 
-Holders = dict[str, Sequence[str]]
-Pairs = Iterator[tuple[torch.Tensor, torch.Tensor]]  # a parameter, and this rank's part of something of its shape
+AttributesByCategory = dict[str, Sequence[str]]
+ParameterParts = Iterator[
+    tuple[torch.Tensor, torch.Tensor]
+]  # a parameter, and this rank's part of something of its shape
 
 
 class Partitions:
     """ZeRO-0 in fp32: the user's own optimizer."""
 
-    required: ClassVar[Holders] = {}  # category → the optimizer's attributes that hold it
-    optional: ClassVar[Holders] = {}  # the same, for those that only some settings create
+    required_attributes: ClassVar[AttributesByCategory] = {}  # category → the optimizer's attributes that hold it
+    optional_attributes: ClassVar[AttributesByCategory] = {}  # the same, for those that only some settings create
 
     def __init__(self, optimizer: Any) -> None:
         self.zero = optimizer
@@ -31,10 +33,10 @@ class Partitions:
     def parameters(self) -> Iterable[torch.Tensor]:
         return (each for group in self.zero.param_groups for each in group["params"] if each.requires_grad)
 
-    def weights(self) -> Pairs:
+    def weights(self) -> ParameterParts:
         return ((parameter, parameter) for parameter in self.parameters())
 
-    def gradients(self) -> Pairs:
+    def gradients(self) -> ParameterParts:
         return ((parameter, parameter.grad) for parameter in self.parameters() if parameter.grad is not None)
 
     def loss_scale(self) -> float:
@@ -44,7 +46,7 @@ class Partitions:
         return []
 
 
-def _cut(parameters: Iterable[torch.Tensor], partition: torch.Tensor, start: int) -> Pairs:
+def _split_partition(parameters: Iterable[torch.Tensor], partition: torch.Tensor, start: int) -> ParameterParts:
     """The parameters' parts in a partition, from element ``start`` on, of their concatenation."""
     offset = -start
     for parameter in parameters:
@@ -53,15 +55,15 @@ def _cut(parameters: Iterable[torch.Tensor], partition: torch.Tensor, start: int
             yield parameter, partition.detach()[begin:offset]
 
 
-class Unfused(Partitions):
+class UnfusedPartitions(Partitions):
     """ZeRO-0 in 16 bits, with a master for each parameter."""
 
-    required: ClassVar[Holders] = {"optimizer": ["fp32_groups"]}
+    required_attributes: ClassVar[AttributesByCategory] = {"optimizer": ["fp32_groups"]}
 
     def parameters(self) -> Iterable[torch.Tensor]:
         return (each for group in self.zero.fp16_groups for each in group if each.requires_grad)
 
-    def weights(self) -> Pairs:
+    def weights(self) -> ParameterParts:
         for group, masters in zip(self.zero.fp16_groups, self.zero.fp32_groups, strict=True):
             yield from (pair for pair in zip(group, masters, strict=True) if pair[0].requires_grad)
 
@@ -69,20 +71,23 @@ class Unfused(Partitions):
         return float(self.zero.loss_scale_config.cur_scale)
 
 
-class Fused(Unfused):
+class FusedPartitions(UnfusedPartitions):
     """ZeRO-0 in 16 bits, with one flat master for each group."""
 
-    required: ClassVar[Holders] = {"parameters": ["fp16_groups_flat"], "optimizer": ["fp32_groups_flat"]}
+    required_attributes: ClassVar[AttributesByCategory] = {
+        "parameters": ["fp16_groups_flat"],
+        "optimizer": ["fp32_groups_flat"],
+    }
 
-    def weights(self) -> Pairs:
+    def weights(self) -> ParameterParts:
         for group, masters in zip(self.zero.fp16_groups, self.zero.fp32_groups_flat, strict=True):
-            yield from (pair for pair in _cut(group, masters, 0) if pair[0].requires_grad)
+            yield from (pair for pair in _split_partition(group, masters, 0) if pair[0].requires_grad)
 
 
-class Bf16(Partitions):
+class Bf16Partitions(Partitions):
     """ZeRO-1 in bf16 with gradients accumulated in fp32."""
 
-    required: ClassVar[Holders] = {
+    required_attributes: ClassVar[AttributesByCategory] = {
         "parameters": ["bf16_groups_flat"],
         "optimizer": ["fp32_groups_flat_partition"],
         "gradients": ["fp32_groups_gradients_flat"],
@@ -92,26 +97,26 @@ class Bf16(Partitions):
     def ranks(self) -> int:
         return int(self.zero.dp_process_group.size())
 
-    def _cut(self, partitions: Sequence[torch.Tensor]) -> Pairs:
+    def _split_groups(self, partitions: Sequence[torch.Tensor]) -> ParameterParts:
         for group, partition in zip(self.zero.bf16_groups, partitions, strict=True):
-            yield from _cut(group, partition, self.zero.dp_process_group.rank() * partition.numel())
+            yield from _split_partition(group, partition, self.zero.dp_process_group.rank() * partition.numel())
 
-    def weights(self) -> Pairs:
-        return self._cut(self.zero.fp32_groups_flat_partition)
+    def weights(self) -> ParameterParts:
+        return self._split_groups(self.zero.fp32_groups_flat_partition)
 
-    def gradients(self) -> Pairs:
-        return self._cut(self.zero.fp32_groups_gradient_flat_partition)
+    def gradients(self) -> ParameterParts:
+        return self._split_groups(self.zero.fp32_groups_gradient_flat_partition)
 
 
-class Stage1And2(Partitions):
+class Stage1And2Partitions(Partitions):
     """`safe_get_full_grad` would gather, and under ``round_robin_gradients`` it gives other layers' gradients."""
 
-    required: ClassVar[Holders] = {
+    required_attributes: ClassVar[AttributesByCategory] = {
         "parameters": ["bit16_groups_flat"],
         "optimizer": ["single_partition_of_fp32_groups"],
         "gradients": ["averaged_gradients", "all_grad_tensors"],
     }
-    optional: ClassVar[Holders] = {
+    optional_attributes: ClassVar[AttributesByCategory] = {
         "gradients": ["grads_in_partition", "accumulated_grads_in_cpu"],
         "staging": [
             "param_buffer_of_bit16_for_cpu_offload_groups",
@@ -124,32 +129,32 @@ class Stage1And2(Partitions):
     def ranks(self) -> int:
         return int(self.zero.real_dp_process_group[0].size())
 
-    def _places(self, group: int) -> Iterator[tuple[torch.Tensor, slice]]:
+    def _partition_slices(self, group: int) -> Iterator[tuple[torch.Tensor, slice]]:
         """Each parameter's place in this rank's flat partition."""
         zero = self.zero
         rank = zero.real_dp_process_group[group].rank()
         for parameter in zero.params_in_partition[group]:
             key = zero.get_param_id(parameter)
             start = int(zero.grad_partition_insertion_offset[group][rank][key])
-            left = parameter.numel() - int(zero.grad_start_offset[group][rank][key])
-            yield parameter, slice(start, min(start + left, int(zero.partition_size[group])))
+            remaining = parameter.numel() - int(zero.grad_start_offset[group][rank][key])
+            yield parameter, slice(start, min(start + remaining, int(zero.partition_size[group])))
 
-    def weights(self) -> Pairs:
+    def weights(self) -> ParameterParts:
         for group, masters in enumerate(self.zero.single_partition_of_fp32_groups):
-            yield from ((parameter, masters.detach()[place]) for parameter, place in self._places(group))
+            yield from ((parameter, masters.detach()[span]) for parameter, span in self._partition_slices(group))
 
-    def gradients(self) -> Pairs:
+    def gradients(self) -> ParameterParts:
         zero = self.zero
         if zero.cpu_offload:
             zero._wait_for_offload_copies()  # the step begins with this wait, so it adds none
         for group, masters in enumerate(zero.single_partition_of_fp32_groups):
-            places = [(parameter, place) for parameter, place in self._places(group) if place.stop > place.start]
+            spans = [(parameter, span) for parameter, span in self._partition_slices(group) if span.stop > span.start]
             if zero.cpu_offload:
-                yield from ((parameter, masters.grad[place]) for parameter, place in places)
+                yield from ((parameter, masters.grad[span]) for parameter, span in spans)
                 continue
             parts = [p for p in zero.averaged_gradients[group] if p.numel() and not getattr(p, "_zero_padding", False)]
-            for index, (parameter, place) in enumerate(places):
-                if parts[index].numel() != place.stop - place.start:
+            for index, (parameter, span) in enumerate(spans):
+                if parts[index].numel() != span.stop - span.start:
                     raise LookupError("DeepSpeed's gradient partitions do not line up with its parameters")
                 yield parameter, parts[index]
 
@@ -157,15 +162,15 @@ class Stage1And2(Partitions):
         return [bucket.buffer for bucket in self.zero.ipg_buckets.values()]
 
 
-class Stage3(Stage1And2):
+class Stage3Partitions(Stage1And2Partitions):
     """`safe_get_local_grad` would make an fp32 copy of each shard, on the device."""
 
-    required: ClassVar[Holders] = {
+    required_attributes: ClassVar[AttributesByCategory] = {
         "parameters": ["fp16_partitioned_groups_flat"],
         "optimizer": ["fp32_partitioned_groups_flat"],
         "gradients": ["grad_partitions_flat_buffers", "averaged_gradients"],
     }
-    optional: ClassVar[Holders] = {}
+    optional_attributes: ClassVar[AttributesByCategory] = {}
 
     @property
     def ranks(self) -> int:
@@ -179,26 +184,26 @@ class Stage3(Stage1And2):
         rank = zero.dp_process_group.rank()
         for parameter in (each for group in zero.fp16_groups for each in group):
             group, start, size = zero.grad_position[zero.get_param_id(parameter)]
-            real = min(size, parameter.ds_numel - rank * size)
-            if real > 0:
-                yield parameter, zero.fp32_partitioned_groups_flat[group], slice(start, start + real)
+            unpadded = min(size, parameter.ds_numel - rank * size)
+            if unpadded > 0:
+                yield parameter, zero.fp32_partitioned_groups_flat[group], slice(start, start + unpadded)
 
-    def weights(self) -> Pairs:
-        return ((parameter, masters.detach()[place]) for parameter, masters, place in self._shards())
+    def weights(self) -> ParameterParts:
+        return ((parameter, masters.detach()[span]) for parameter, masters, span in self._shards())
 
-    def gradients(self) -> Pairs:
+    def gradients(self) -> ParameterParts:
         on_device = self.zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
-        for parameter, masters, place in self._shards():
+        for parameter, masters, span in self._shards():
             if self.zero.offload_optimizer:
-                yield parameter, masters.grad[place]  # type: ignore[index]
+                yield parameter, masters.grad[span]  # type: ignore[index]
             else:
-                yield parameter, on_device[parameter.ds_id].view(-1)[: place.stop - place.start]
+                yield parameter, on_device[parameter.ds_id].view(-1)[: span.stop - span.start]
 
 
-BY_CLASS: dict[str, type[Partitions]] = {
-    "FP16_UnfusedOptimizer": Unfused,
-    "FP16_Optimizer": Fused,
-    "BF16_Optimizer": Bf16,
-    "DeepSpeedZeroOptimizer": Stage1And2,
-    "DeepSpeedZeroOptimizer_Stage3": Stage3,
+PARTITIONS_BY_OPTIMIZER: dict[str, type[Partitions]] = {
+    "FP16_UnfusedOptimizer": UnfusedPartitions,
+    "FP16_Optimizer": FusedPartitions,
+    "BF16_Optimizer": Bf16Partitions,
+    "DeepSpeedZeroOptimizer": Stage1And2Partitions,
+    "DeepSpeedZeroOptimizer_Stage3": Stage3Partitions,
 }

@@ -25,7 +25,7 @@ class Device:
         self.kind = where.type
         self.record_event: Callable[[], TimingEvent] = clock
 
-    def has_passed(self, mark: TimingEvent) -> bool:
+    def has_passed(self, event: TimingEvent) -> bool:
         """Whether the device has done all that was asked of it before ``mark``."""
         return True
 
@@ -61,7 +61,7 @@ class UntimedDevice(Device):
         return {"device": str(self.where), "name": self.where.type}
 
 
-def _pinned(size: int, dtype: torch.dtype) -> torch.Tensor:
+def _allocate_pinned(size: int, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(size, dtype=dtype, device="cpu", pin_memory=True)
 
 
@@ -71,26 +71,26 @@ class CudaDevice(Device):
     is_async = True
 
     def __init__(
-        self, where: torch.device, clock: Clock, cuda: Any = torch.cuda, pinned: Callable[..., Any] = _pinned
+        self, where: torch.device, clock: Clock, cuda: Any = torch.cuda, pinned: Callable[..., Any] = _allocate_pinned
     ) -> None:
         super().__init__(where, clock)
         self._cuda = cuda
-        self._pinned = pinned
-        self.record_event = self._record
+        self._allocate_pinned = pinned
+        self.record_event = self._record_cuda_event
 
-    def _record(self) -> TimingEvent:
+    def _record_cuda_event(self) -> TimingEvent:
         event = self._cuda.Event(enable_timing=True)
         event.record(self._cuda.current_stream(self.where))
         return event
 
-    def has_passed(self, mark: TimingEvent) -> bool:
-        return bool(mark.query())
+    def has_passed(self, event: TimingEvent) -> bool:
+        return bool(event.query())
 
     def elapsed_ms(self, start: TimingEvent, end: TimingEvent) -> float:
         return float(start.elapsed_time(end))
 
     def start_copy_to_host(self, packed: torch.Tensor) -> torch.Tensor:
-        buffer: torch.Tensor = self._pinned(packed.numel(), packed.dtype)
+        buffer: torch.Tensor = self._allocate_pinned(packed.numel(), packed.dtype)
         buffer.copy_(packed, non_blocking=True)
         return buffer
 
@@ -106,12 +106,12 @@ class CudaDevice(Device):
 
     def describe(self) -> dict[str, Any]:
         properties = self._cuda.get_device_properties(self.where)
-        metadata = {"device": str(self.where), "name": properties.name}
+        description = {"device": str(self.where), "name": properties.name}
         if properties.total_memory:
-            metadata["memory_bytes"] = properties.total_memory
+            description["memory_bytes"] = properties.total_memory
         if getattr(properties, "uuid", None) is not None:
-            metadata["uuid"] = str(properties.uuid)
-        return metadata
+            description["uuid"] = str(properties.uuid)
+        return description
 
 
 class Machine:

@@ -13,7 +13,7 @@ from ..core.suggest import suggest
 from .compat import FLAT_PARAMETER
 from .wrappers import children, descendants, is_a, unwrap_model
 
-_STAGE_CONTENTS = ("layers", "blocks", "resnets")
+_BLOCK_LIST_NAMES = ("layers", "blocks", "resnets")
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +29,7 @@ class LayerMap:
     def __init__(self, model: nn.Module, patterns: Sequence[str] | None = None) -> None:
         self.model = model
         self.modules = {name: (module, compiled) for name, module, compiled in descendants(model)}
-        found = _find("", model) if patterns is None else _callable_parts(self.match(patterns, "layers"))
+        found = _find_layers("", model) if patterns is None else _expand_containers(self.match(patterns, "layers"))
         self.layers: list[Layer] = []
         self._owners: dict[int, str] = {}
         self._parameters: list[nn.Parameter] = []  # keeps the ids in _owners from being reused
@@ -54,7 +54,7 @@ class LayerMap:
                 self._parameters.append(parameter)
                 self._parameter_names.setdefault(id(parameter), f"{name}.{own_name}" if name else own_name)
 
-    def adopt(self, parameter: nn.Parameter, name: str) -> None:
+    def add_parameter_alias(self, parameter: nn.Parameter, name: str) -> None:
         """Take in a parameter that stands for the one of this name, as FSDP2's shards do."""
         self._parameters.append(parameter)
         self._parameter_names.setdefault(id(parameter), name)
@@ -96,13 +96,13 @@ def has_forward(module: nn.Module) -> bool:
     return type(unwrap_model(module)).forward is not nn.Module.forward or "forward" in vars(module)
 
 
-def _callable_parts(modules: list[tuple[str, nn.Module]]) -> Iterator[tuple[str, nn.Module | nn.Parameter]]:
+def _expand_containers(modules: list[tuple[str, nn.Module]]) -> Iterator[tuple[str, nn.Module | nn.Parameter]]:
     """A container is never called, so its children stand in for it."""
     for name, module in modules:
         if has_forward(module) or not children(module):
             yield name, module
         else:
-            yield from _callable_parts([(f"{name}.{child_name}", child) for child_name, child in children(module)])
+            yield from _expand_containers([(f"{name}.{child_name}", child) for child_name, child in children(module)])
 
 
 def _is_stack(module: nn.Module) -> bool:
@@ -128,21 +128,21 @@ def _is_stack_of_blocks(module: nn.Module) -> bool:
 def _is_stage(module: nn.Module) -> bool:
     """Whether a stack's member is itself a run of blocks, as in ResNet and Swin."""
     return _is_stack_of_blocks(module) or any(
-        name in _STAGE_CONTENTS and _is_stack_of_blocks(child) for name, child in children(module)
+        name in _BLOCK_LIST_NAMES and _is_stack_of_blocks(child) for name, child in children(module)
     )
 
 
 def _is_backbone(module: nn.Module, stack: nn.Module) -> bool:
     """Whether a member of an `nn.Sequential` is a whole model, with blocks of its own."""
-    alike = [child for _, child in children(stack) if type(unwrap_model(child)) is type(unwrap_model(module))]
+    same_class = [child for _, child in children(stack) if type(unwrap_model(child)) is type(unwrap_model(module))]
     return (
         isinstance(unwrap_model(stack), nn.Sequential)
-        and len(alike) == 1 < len(children(stack))
+        and len(same_class) == 1 < len(children(stack))
         and any(_is_stack_of_blocks(part) and len(children(part)) > 1 for part in module.modules())
     )
 
 
-def _find(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module | nn.Parameter]]:
+def _find_layers(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module | nn.Parameter]]:
     """The layers inside a module that is not one itself."""
     if not name and not children(module):
         yield name, module
@@ -160,6 +160,6 @@ def _find(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module | nn.Pa
         else:
             look_inside = any(_is_stack(part) and _has_parameters(part) for part in child.modules())
         if look_inside or not has_forward(child):
-            yield from _find(prefix + child_name, child)
+            yield from _find_layers(prefix + child_name, child)
         else:
             yield prefix + child_name, child

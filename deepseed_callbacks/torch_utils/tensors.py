@@ -17,7 +17,7 @@ from . import compat
 # The CPU's norm adds in fp32 along a few lanes: 0.2% off on 33M elements. Norms of rows are exact to 1e-7.
 _CPU_ROW = 2048
 _CPU_SHORTEST_ROW = 64
-_CPU_LARGEST_PLAIN = 8192  # twice as many equal values come out 1e-5 off
+_CPU_LARGEST_PRECISE = 8192  # twice as many equal values come out 1e-5 off
 _CPU_LARGEST_ROUGH = 1 << 16  # so many come out 6e-5 off if they are equal, and 1e-6 if they are random
 _PLAIN = {Tensor, torch.nn.Parameter}
 GRADIENT = attrgetter("grad")  # for `map`, which is quicker than a Python loop
@@ -28,7 +28,7 @@ def tensors_in(value: Any, depth: int = 4) -> list[torch.Tensor]:
     if isinstance(value, Tensor):
         return [value]
     found = []
-    for item in _parts(value) if depth else ():
+    for item in _items(value) if depth else ():
         if isinstance(item, Tensor):
             found.append(item)
         else:
@@ -40,13 +40,13 @@ def first_tensor(value: Any, test: Callable[[Tensor], object] = lambda tensor: T
     """The first of `tensors_in` that passes the test, without a look at the rest, which may be long."""
     if isinstance(value, Tensor):
         return value if test(value) else None
-    for item in _parts(value) if depth else ():
+    for item in _items(value) if depth else ():
         if (found := first_tensor(item, test, depth - 1)) is not None:
             return found
     return None
 
 
-def _parts(value: Any) -> Iterable[Any]:
+def _items(value: Any) -> Iterable[Any]:
     if value is None:
         return ()
     if isinstance(value, (tuple, list)):
@@ -83,7 +83,7 @@ def real_values(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def _shrunk(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _partial_norms(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """A short tensor with the same L2 norm as a long one on the CPU."""
     if _CPU_SHORTEST_ROW <= tensor.shape[-1] <= _CPU_ROW and tensor.is_contiguous():
         rows = vector_norm(tensor, 2, -1, dtype=dtype)
@@ -93,7 +93,7 @@ def _shrunk(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         rows = vector_norm(values[:whole].view(-1, _CPU_ROW), 2, -1, dtype=dtype)
         if whole < values.numel():
             rows = torch.cat([rows, values[whole:]])
-    return rows if rows.numel() <= _CPU_LARGEST_PLAIN else _shrunk(rows, dtype)
+    return rows if rows.numel() <= _CPU_LARGEST_PRECISE else _partial_norms(rows, dtype)
 
 
 def norms(tensors: Sequence[torch.Tensor], rough: bool = False) -> torch.Tensor:
@@ -104,8 +104,8 @@ def norms(tensors: Sequence[torch.Tensor], rough: bool = False) -> torch.Tensor:
     dtype = torch.promote_types(tensors[0].dtype, torch.float32)
     with torch.no_grad():
         if tensors[0].is_cpu:
-            most = _CPU_LARGEST_ROUGH if rough else _CPU_LARGEST_PLAIN
-            tensors = [each if each.numel() <= most else _shrunk(each, dtype) for each in tensors]
+            limit = _CPU_LARGEST_ROUGH if rough else _CPU_LARGEST_PRECISE
+            tensors = [each if each.numel() <= limit else _partial_norms(each, dtype) for each in tensors]
         return torch.stack(list(compat.foreach_norm(list(tensors), 2, dtype=dtype)))
 
 
@@ -113,7 +113,7 @@ def norm(tensor: torch.Tensor) -> torch.Tensor:
     """A rough one of `norms`, for one detached real tensor."""
     dtype = torch.float64 if tensor.dtype is torch.float64 else torch.float32
     if tensor.is_cpu and tensor.numel() > _CPU_LARGEST_ROUGH:
-        tensor = _shrunk(tensor, dtype)
+        tensor = _partial_norms(tensor, dtype)
     size: Tensor = vector_norm(tensor, dtype=dtype)
     return size
 
@@ -126,8 +126,8 @@ def storages(tensors: Sequence[torch.Tensor]) -> set[torch.UntypedStorage]:
     return {part.untyped_storage() for tensor in tensors for part in _dense_parts(tensor)}
 
 
-def size_of(stored: Iterable[torch.UntypedStorage]) -> int:
-    return sum(map(torch.UntypedStorage.nbytes, stored))
+def size_of(storage_set: Iterable[torch.UntypedStorage]) -> int:
+    return sum(map(torch.UntypedStorage.nbytes, storage_set))
 
 
 def _dense_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:

@@ -10,7 +10,7 @@ from torch import nn
 
 from . import compat
 
-_INNER = {
+_WRAPPED_ATTRIBUTE = {
     **compat.WRAPPED_CHILD,
     "DistributedDataParallel": "module",
     "DataParallel": "module",
@@ -22,42 +22,42 @@ _INNER = {
 
 
 @cache
-def _class_names(kind: type) -> frozenset[str]:
-    return frozenset(base.__name__ for base in kind.__mro__)
+def _class_names(cls: type) -> frozenset[str]:
+    return frozenset(base.__name__ for base in cls.__mro__)
 
 
 def is_a(value: object, class_name: str) -> bool:
     """`isinstance` by name, for classes of libraries that may not be installed."""
-    kind: type = type(value)
-    return class_name in _class_names(kind)
+    cls: type = type(value)
+    return class_name in _class_names(cls)
 
 
 @cache
-def _inner_attributes(kind: type) -> tuple[str, ...]:
-    return tuple(attribute for class_name, attribute in _INNER.items() if class_name in _class_names(kind))
+def _inner_attributes(cls: type) -> tuple[str, ...]:
+    return tuple(attribute for class_name, attribute in _WRAPPED_ATTRIBUTE.items() if class_name in _class_names(cls))
 
 
-def chain(module: nn.Module) -> list[nn.Module]:
+def wrapper_chain(module: nn.Module) -> list[nn.Module]:
     """The module and each one it wraps in turn, down to the bare one."""
-    kind: type = type(module)
-    for attribute in _inner_attributes(kind):
+    cls: type = type(module)
+    for attribute in _inner_attributes(cls):
         if (inner := dict(module.named_children()).get(attribute)) is not None:
-            return [module, *chain(inner)]
+            return [module, *wrapper_chain(inner)]
     return [module]
 
 
 def unwrap_model(module: nn.Module) -> nn.Module:
-    return chain(module)[-1]
+    return wrapper_chain(module)[-1]
 
 
 def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     """The bare module's children, then what the wrappers add, such as PEFT's prompt encoder."""
-    links = chain(module)
+    wrappers = wrapper_chain(module)
     return [
         (name, child)
-        for link in reversed(links)
-        for name, child in link.named_children()
-        if not any(child is other for other in links)
+        for each in reversed(wrappers)
+        for name, child in each.named_children()
+        if not any(child is other for other in wrappers)
     ]
 
 
@@ -67,8 +67,8 @@ def hugging_face_model(model: nn.Module) -> nn.Module:
     if hasattr(module, "config"):
         return module
     with_weights = [child for _, child in children(model) if any(True for _ in child.parameters())]
-    is_shell = len(with_weights) == 1 and not any(True for _ in module.parameters(recurse=False))
-    return hugging_face_model(with_weights[0]) if is_shell else module
+    only_holds_child = len(with_weights) == 1 and not any(True for _ in module.parameters(recurse=False))
+    return hugging_face_model(with_weights[0]) if only_holds_child else module
 
 
 def compiles_itself(module: nn.Module) -> bool:
@@ -80,7 +80,7 @@ def descendants(module: nn.Module, name: str = "", compiled: bool = False) -> It
     """Each module with its bare name, and whether its hooks would be inside a compiled region."""
     compiled = compiled or compiles_itself(module) or is_a(module, "ScriptModule")
     yield name, module, compiled
-    compiled = compiled or any(is_a(link, "OptimizedModule") or compiles_itself(link) for link in chain(module))
+    compiled = compiled or any(is_a(each, "OptimizedModule") or compiles_itself(each) for each in wrapper_chain(module))
     for child_name, child in children(module):
         yield from descendants(child, f"{name}.{child_name}" if name else child_name, compiled)
 
@@ -88,11 +88,11 @@ def descendants(module: nn.Module, name: str = "", compiled: bool = False) -> It
 def outermost(model: nn.Module) -> nn.Module:
     """The wrapper that the program has put around ``model``, or the model. This scans every live object."""
     wrappers = [found for found in gc.get_objects() if issubclass(type(found), nn.Module) and _wraps(found, model)]
-    return max(wrappers, key=lambda wrapper: len(chain(wrapper)), default=model)
+    return max(wrappers, key=lambda wrapper: len(wrapper_chain(wrapper)), default=model)
 
 
 def _wraps(wrapper: nn.Module, model: nn.Module) -> bool:
     try:
-        return any(link is model for link in chain(wrapper))
+        return any(each is model for each in wrapper_chain(wrapper))
     except AttributeError:  # its constructor has not finished
         return False

@@ -41,7 +41,7 @@ def test_our_gates_are_summarised_over_real_tokens_only(variant):
 
 
 def test_qwen3_next_gates_are_read_and_its_other_sigmoids_are_not(monkeypatch):
-    monkeypatch.setattr("deepseed_callbacks.probes.gate_stats._CHUNK", 100)
+    monkeypatch.setattr("deepseed_callbacks.probes.gate_stats._CHUNK_ELEMENTS", 100)
     torch.manual_seed(0)
     linear = {f"linear_{name}": 8 for name in ("key_head_dim", "value_head_dim")}
     config = hf.Qwen3NextConfig(
@@ -84,7 +84,7 @@ def test_only_a_sigmoid_that_scales_the_attention_output_is_a_gate():
     _assert_matches(run, "0", expected)
 
 
-def test_a_named_module_gives_its_output_and_one_outside_zero_to_one_is_refused():
+def test_a_named_modules_output_is_its_gate_unless_it_is_outside_zero_to_one():
     torch.manual_seed(0)
     model, x = nn.Sequential(Attention("gated")), torch.randn(2, 5, 8)
     expected = model[0].linear(x).sigmoid()
@@ -93,7 +93,7 @@ def test_a_named_module_gives_its_output_and_one_outside_zero_to_one_is_refused(
     assert run.layers("gate_mean").empty and "0.linear is not between 0 and 1" in run.meta["unavailable"]["gate_mean"]
 
 
-def test_a_model_without_gates_says_so():
+def test_a_model_without_gates_records_why_they_are_unavailable():
     run = watched(llama(), [BATCH] * 2)
     assert run.bins("gate_histogram").empty and "no attention gates" in run.meta["unavailable"]["gate_mean"]
 

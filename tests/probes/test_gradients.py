@@ -122,7 +122,7 @@ def test_the_update_ratio_of_a_small_layer_is_exact():
     assert run.meta["estimated"] == {"update_ratio": []}
 
 
-def test_the_update_ratio_of_a_middling_layer_is_within_a_few_percent():
+def test_the_update_ratio_of_a_medium_layer_is_within_a_few_percent():
     run, expected = _update(llama(hidden_size=128, intermediate_size=344), collate(text(4)))
     assert row(run, "update_ratio", 1) == pytest.approx(expected, rel=0.03)
     assert run.meta["estimated"] == {"update_ratio": ["model.layers.0", "model.layers.1"]}
@@ -186,7 +186,7 @@ class _Rebinding(torch.optim.SGD):
 
 
 @pytest.mark.parametrize("kind", [torch.optim.SGD, _Rebinding])
-def test_the_update_ratio_follows_weights_that_are_moved_or_laid_out_anew(kind):
+def test_the_update_ratio_follows_weights_that_are_moved_or_change_strides(kind):
     model, x, expected = nn.Sequential(nn.Linear(8, 8, bias=False)), torch.ones(2, 8), []
     weight = model[0].weight
     optimizer = kind(model.parameters(), lr=0.1)

@@ -36,7 +36,7 @@ def test_a_real_delay_shows_in_its_own_layer_and_not_in_the_neighbours():
     assert forward.drop("blocks.1").max() < 10 and backward.drop("blocks.1").max() < 10
 
 
-def test_each_layer_gets_exactly_its_own_time_and_what_lies_between_goes_to_none(clock):
+def test_each_layer_gets_exactly_its_own_time_and_time_between_layers_goes_to_no_layer(clock):
     between = Block(clock.sleep, 1, 1).forward
     run = watched(Stack(_timed(clock), lambda blocks, x: blocks[2](between(blocks[1](between(blocks[0](x)))))), [X])
     assert _times(run, "forward_ms") == [1, 30, 4] and _times(run, "backward_ms") == [2, 50, 8]
@@ -64,7 +64,7 @@ def test_a_replay_counts_as_backward_and_never_as_forward(clock, reentrant):
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
-def test_in_a_checkpoint_of_several_layers_each_pays_for_its_own_replay(clock, reentrant):
+def test_in_a_checkpoint_of_several_layers_each_replay_counts_toward_its_own_layer(clock, reentrant):
     def run(blocks, x):
         with torch.utils.checkpoint.set_checkpoint_early_stop(False):
             return checkpoint_sequential([*blocks, nn.Identity(), nn.Identity(), nn.Identity()], 2, x, reentrant)

@@ -28,14 +28,14 @@ def test_part_of_a_layer_is_named_within_five_steps_although_only_the_first_is_d
 @pytest.mark.parametrize(
     ("change", "words"), [(torch.Tensor.detach, "no gradient"), (lambda x: x * 0 + 1, "only zero gradients")]
 )
-def test_a_cut_is_named_for_the_last_layer_before_it(change, words):
+def test_a_break_in_the_graph_is_reported_for_the_last_layer_before_it(change, words):
     model = blocks()
     model[2].register_forward_hook(lambda _, args, output: change(output))
     (alert,) = watched(model, [ONES] * 25).alerts
     assert alert.layer == "2" and words in alert.message and "2 layers before it" in alert.message
 
 
-def test_zero_grad_between_backward_and_step():
+def test_zero_grad_between_backward_and_step_is_reported():
     model = blocks()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     optimizer.register_step_pre_hook(lambda *_: optimizer.zero_grad())
@@ -43,7 +43,7 @@ def test_zero_grad_between_backward_and_step():
     assert "zero_grad()" in alert.hint
 
 
-def test_frozen_weights_and_loras_zero_start_are_no_alarm_even_while_the_rate_is_zero():
+def test_frozen_weights_and_loras_zero_init_raise_no_alert_even_while_the_learning_rate_is_zero():
     model = get_peft_model(llama(), LoraConfig(r=2))
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.0)
 
@@ -68,13 +68,13 @@ class Branches(nn.Module):
 @pytest.mark.parametrize(
     ("name", "choices", "layers"), [("experts", [0], []), ("heads", [0, 1], []), ("heads", [0], ["heads.1"])]
 )
-def test_idle_experts_and_heads_used_in_turn_are_no_alarm_but_a_head_never_used_is(name, choices, layers):
+def test_idle_experts_and_heads_used_in_turn_raise_no_alert_but_a_head_never_used_does(name, choices, layers):
     torch.manual_seed(0)
     run = watched(Branches(name, choices), [ONES] * 30, every=2)
     assert [alert.layer for alert in run.alerts] == layers
 
 
-def test_a_suspect_that_is_then_frozen_is_no_alarm():
+def test_a_suspect_that_is_then_frozen_raises_no_alert():
     model = blocks()
     model[0].register_forward_hook(lambda _, args, output: output.detach())
 
@@ -87,7 +87,7 @@ def test_a_suspect_that_is_then_frozen_is_no_alarm():
 
 
 @pytest.mark.parametrize(("change", "alarm"), [("clip", False), ("zero", True), ("clear", True)])
-def test_gradients_that_are_wiped_before_the_update_are_an_alarm_and_clipped_ones_are_not(change, alarm):
+def test_gradients_that_are_wiped_before_the_update_raise_an_alert_and_clipped_ones_do_not(change, alarm):
     model = blocks()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with watch(model, optimizer, **EXACT) as monitor:

@@ -73,7 +73,7 @@ def test_among_several_mig_slices_none_is_guessed():
 
 @pytest.mark.parametrize("code", [pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_UNKNOWN])
 @pytest.mark.parametrize(("query", "key"), list(zip(QUERIES, KEYS, strict=True)))
-def test_a_failing_query_costs_only_its_own_field(query, key, code):
+def test_a_failing_query_loses_only_its_own_metric(query, key, code):
     gpu = Gpu(FakeNvml({"GPU-a": card(**{query: pynvml.NVMLError(code)})}), "a", 0)
     assert set(gpu.read()) == set(KEYS) - {key} and list(gpu.failures) == [key]
 
@@ -92,7 +92,7 @@ def _run_on_card(use_machine, steps):
     return watched(mlp(), (time.sleep(0.1) or torch.ones(2, 8) for _ in range(steps)))
 
 
-def test_readings_reach_the_run(use_machine, monkeypatch):
+def test_gpu_and_host_metrics_reach_the_run(use_machine, monkeypatch):
     monkeypatch.setitem(sys.modules, "pynvml", FakeNvml({"GPU-a": card(4)}))
     scalars = _run_on_card(use_machine, 20).scalars
     assert set(scalars["gpu/utilization"].dropna()) == {40}

@@ -21,7 +21,7 @@ def _one_second_each(clock):
     return lambda model, batch: clock.sleep(1) or loss_of(model, batch)
 
 
-def test_padding_is_told_by_the_mask_even_when_it_is_the_end_of_text_token(clock):
+def test_padding_is_read_from_the_mask_even_when_it_is_the_end_of_text_token(clock):
     mask = torch.tensor([[1] * 7 + [0], [1] * 4 + [0] * 4])
     ids = torch.tensor([[5] * 6 + [2] * 2, [5] * 3 + [2] * 5])
     labels = torch.tensor([[-100] * 3 + [5, 5, 5, 2, -100], [-100] * 2 + [5, 2] + [-100] * 4])
@@ -31,7 +31,7 @@ def test_padding_is_told_by_the_mask_even_when_it_is_the_end_of_text_token(clock
     assert step["throughput/padding_fraction"] == 5 / 16
 
 
-def test_a_model_of_ones_own_is_padded_by_its_embeddings_padding_index(clock):
+def test_a_custom_models_padding_is_read_from_its_embeddings_padding_index(clock):
     model = nn.Sequential(nn.Embedding(9, 4, padding_idx=0))
     run = watched(model, [torch.tensor([[1, 2, 0], [3, 0, 0]])], _one_second_each(clock))
     assert run.scalars.loc[1, "throughput/tokens_per_s"] == 3
@@ -140,5 +140,5 @@ def test_an_unknown_gpu_or_model_gives_no_mfu(use_machine, card, make, batch, sa
         ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
     ],
 )
-def test_a_card_is_never_taken_for_its_namesake(card, tflop_s):
+def test_a_gpu_is_not_confused_with_one_of_a_similar_name(card, tflop_s):
     assert peak_flop_s(card, "bf16") == (tflop_s and tflop_s * 1e12)

@@ -81,7 +81,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_layers_are_found_and_each_is_timed_both_ways(case):
+def test_layers_are_found_and_each_is_timed_in_forward_and_backward(case):
     make, batch, expected = CASES[case]
     model = make().train()
     expected = expected(model) if callable(expected) else expected
@@ -103,7 +103,7 @@ def test_an_encoder_decoder_has_both_stacks_and_its_shared_embedding_counts_once
     assert set(stacks) <= set(row(run, "backward_ms", 1))
 
 
-def test_lora_layers_keep_the_bare_names_and_only_trained_ones_have_gradients():
+def test_lora_layers_keep_the_unwrapped_names_and_only_trained_ones_have_gradients():
     run = watched(peft.get_peft_model(llama(), peft.LoraConfig(task_type="CAUSAL_LM")), [TEXT])
     assert run.meta["layers"] == LLAMA
     assert list(row(run, "grad_norm", 1)) == ["model.layers.0", "model.layers.1"]
