@@ -1,4 +1,4 @@
-"""What a forward's inputs say about the work in it."""
+"""Reads the number of samples, the sequence shape and the padding mask from a forward's inputs."""
 
 from __future__ import annotations
 
@@ -21,25 +21,32 @@ _PADDING_MASKS = ("key_padding_mask", "src_key_padding_mask")  # true for paddin
 
 @dataclass(slots=True)
 class Batch:
-    inputs: Mapping[str, torch.Tensor] = field(default_factory=dict)
-    rows: int | None = None
+    """What is known about the inputs of one forward."""
+
+    inputs: Mapping[str, torch.Tensor] = field(default_factory=dict)  # the tensor arguments, by name
+    rows: int | None = None  # the batch size
     shape: tuple[int, ...] | None = None  # (rows, positions), for text
     mask: torch.Tensor | None = None  # of that shape, and zero at padding
     _tokens: Amount | None = None
 
     def tokens(self, step: Step) -> Amount | None:
-        """The input tokens, without padding."""
+        """The number of input tokens without padding, or None if the input is not text."""
         if self._tokens is None and self.shape is not None:
             self._tokens = self.positions if self.mask is None else step.copy_to_host(self.mask.count_nonzero())
         return self._tokens
 
     @property
     def positions(self) -> int:
+        """The number of input tokens including padding, or 0 if the input is not text."""
         return self.shape[0] * self.shape[1] if self.shape else 0
 
 
 class BatchReader:
-    """Recognises inputs by the names that Hugging Face and torch give them, and token ids by their look."""
+    """Makes a `Batch` from a forward's arguments.
+
+    Inputs are recognised by the argument names that Hugging Face and torch use. Failing that, a first input that is a
+    2-D integer tensor counts as token ids, if the model has an embedding.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         model = unwrap_model(model)
@@ -75,7 +82,7 @@ class BatchReader:
             and first.dim() == 3
             and "input_features" not in inputs
         ):
-            text = first  # embedded already
+            text = first  # a 3-D input with a mask is text that is already embedded
         if text is None or text.dim() < 2:
             return Batch(inputs, rows=None if first is None else first.shape[0])
         if mask is None and self._padding_id is not None and _is_integer(text):
@@ -88,6 +95,7 @@ class BatchReader:
 
     @staticmethod
     def _find_mask(inputs: Mapping[str, torch.Tensor], text: torch.Tensor | None) -> torch.Tensor | None:
+        """The mask among the inputs that has the text's shape, converted so that it is zero at padding."""
         if text is not None:
             for name in _TOKEN_MASKS + _PADDING_MASKS:
                 if name in inputs and inputs[name].shape == (text.shape if _is_integer(text) else text.shape[:2]):

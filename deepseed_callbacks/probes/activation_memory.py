@@ -1,4 +1,4 @@
-"""The bytes that autograd holds for backward, read from the graph."""
+"""The memory of the tensors that autograd saves for backward, read from the autograd graph."""
 
 from __future__ import annotations
 
@@ -21,7 +21,11 @@ from .base import MicroBatchResult, Probe
 
 
 class ActivationMemory(Probe):
-    """Counts each storage once, for the first layer that saves it. Nothing is unpacked, so nothing is replayed."""
+    """Measures the bytes that each layer saves for backward, in the micro-batch that saves the most.
+
+    Each storage counts once, for the first layer that saves it. Parameters and buffers do not count. Saved tensors are
+    never unpacked, because that would make activation checkpointing replay a forward.
+    """
 
     name = "activation memory"
     keys = ("memory/activations_bytes", "activation_bytes")
@@ -29,13 +33,17 @@ class ActivationMemory(Probe):
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
-        self._counted_storages: set[int] | None = None
+        self._counted_storages: set[int] | None = None  # their ids, for the current micro-batch
         self._current_bytes: Counter[str] = Counter()
         self._largest_bytes: Counter[str] = Counter()
-        self._saw_model_forward = False  # whether a forward of the whole model was read
+        self._saw_model_forward = False
 
     @staticmethod
     def _saved_for_backward(node: compat.Node, unpack_hooks: set[int]) -> list[torch.Tensor]:
+        """The tensors that a node keeps alive, including the inputs of a non-reentrant checkpoint around the node.
+
+        ``unpack_hooks`` has the ids of the hooks whose checkpoint inputs were already returned, and is updated.
+        """
         tensors, pending = [], compat.saved_tensors(node)
         for saved in pending:
             if saved is None:
@@ -46,7 +54,8 @@ class ActivationMemory(Probe):
                 unpack_hooks.add(id(hook))
                 pending += compat.checkpoint_inputs(hook)
         if isinstance(node, BackwardCFunction):
-            # What a custom function put straight on its context, but not a checkpoint's copy of the random state.
+            # A custom function may set tensors as attributes of its `ctx`. A checkpoint's copy of the random state is
+            # there too, and is left out because it is not floating-point.
             tensors += (each for each in tensors_in(vars(node)) if each.is_floating_point())
         return tensors
 
@@ -58,13 +67,12 @@ class ActivationMemory(Probe):
             self._counted_storages = {id(each) for each in storages([*model.parameters(), *model.buffers()])}
         device_type, unpack_hooks = self.context.state.device.kind, set[int]()
         for call, nodes in groupby(graph.nodes, itemgetter(1)):
+            # FSDP and ZeRO-3 gather parameters for the forward, so their storages are not among those counted above.
             tensors = [
                 tensor
                 for node, _ in nodes
                 for tensor in self._saved_for_backward(node, unpack_hooks)
-                if not (
-                    isinstance(tensor, nn.Parameter) or isinstance(compat.view_base(tensor), nn.Parameter)
-                )  # just gathered
+                if not (isinstance(tensor, nn.Parameter) or isinstance(compat.view_base(tensor), nn.Parameter))
             ]
             new = [
                 each

@@ -1,4 +1,4 @@
-"""The size of each layer's output values."""
+"""The magnitude of each layer's output."""
 
 from __future__ import annotations
 
@@ -18,20 +18,25 @@ from .base import Probe
 
 
 class Activations(Probe):
+    """Measures the root mean square and the largest absolute value of each layer's output.
+
+    A layer's calls in one step are pooled. Replays by activation checkpointing are not counted.
+    """
+
     name = "activation"
     keys = ("activation_rms", "activation_max")
     cadence = Cadence.DEEP
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
-        self._outputs: list[tuple[str, int, tuple[torch.Tensor, ...]]] = []
+        self._outputs: list[tuple[str, int, tuple[torch.Tensor, ...]]] = []  # (layer, elements, (norm, min, max))
 
     def layer_end(self, step: Step, call: LayerCall, output: Any) -> None:
         if call.replay:
             return
         with hidden_from_dispatch_modes():
             tensor = main_output(output)
-            if tensor is not None and tensor.element_size() > 1:
+            if tensor is not None and tensor.element_size() > 1:  # fp8 has none of these reductions
                 # Reduced at once, since the next layer may overwrite the output.
                 self._outputs.append((call.layer.name, tensor.numel(), (norm(tensor), *torch.aminmax(tensor))))
 

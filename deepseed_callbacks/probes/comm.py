@@ -1,4 +1,4 @@
-"""The time that a rank's stream spends in collectives, where the stack lets it be seen."""
+"""The time that a rank's stream spends in collectives, under the libraries that let it be measured."""
 
 from __future__ import annotations
 
@@ -15,9 +15,11 @@ from .base import Probe
 
 
 class Comm(Probe):
-    """Under DDP that is the wait at the end of backward, and under DeepSpeed the calls to its backend.
+    """Measures the time that a step spends communicating between ranks.
 
-    DDP's one communication hook stays the user's, and neither library's own timers are used: both wait for the GPU.
+    Under DDP this is the wait for the gradients at the end of backward, on every step. Under DeepSpeed it is the calls
+    to the communication backend, on deep steps. DDP allows only one communication hook, so that hook is left for the
+    user. Neither library's own timers are used, because both wait for the GPU.
     """
 
     name = "communication"
@@ -29,6 +31,7 @@ class Comm(Probe):
             "The job is a single process." if context.layout.world_size == 1 else context.layout.why_comm_untimed
         )
         self.mark_unavailable(self._why_untimed)
+        # With nothing to time, the probe need not be called on every step.
         self.cadence = Cadence.DEEP if self._why_untimed else Cadence.EVERY_STEP
         self._patcher = MethodPatcher()
         self._spans: list[Span] = []
@@ -52,6 +55,7 @@ class Comm(Probe):
                 node.register_prehook(queue)
 
     def _queue_timing(self, step: Step, gradients: Any) -> None:
+        """As backward begins, queue a timing event on each side of DDP's own end-of-backward callback."""
         if not self._timing_queued:
             self._timing_queued = True
             begin, end = (partial(self.callback(event), step) for event in (self._begin_span, self._end_span))
@@ -64,7 +68,8 @@ class Comm(Probe):
                 self._patcher.wrap(owner, name, partial(self._time_collective, begin, end))
 
     def _time_collective(self, begin: Any, end: Any, call: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._nesting_depth:  # one built from another
+        """Run one of DeepSpeed's collectives between two timing events."""
+        if self._nesting_depth:  # called from another collective, which is already being timed
             return call(*args, **kwargs)
         begin()
         self._nesting_depth += 1
@@ -73,7 +78,7 @@ class Comm(Probe):
         finally:
             self._nesting_depth -= 1
         end()
-        self._saw_async |= hasattr(work, "wait")
+        self._saw_async |= hasattr(work, "wait")  # an asynchronous collective goes on after the call returns
         return work
 
     def remove_hooks(self, step: Step) -> None:

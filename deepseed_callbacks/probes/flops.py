@@ -16,22 +16,26 @@ from ..instrument.batch import Batch
 from ..sharding.shards import full_shape
 from ..torch_utils.wrappers import descendants, hugging_face_model, unwrap_model
 
+# Heads that run on one position of each sample, and so cost next to nothing.
 _ONCE_PER_SAMPLE = re.compile(r"(^|\.)(pooler|pre_classifier|classifier|classification_head|seq_relationship)(\.|$)")
+# These belong to the decoder, but run on the encoder's positions.
 _CROSS_KEYS_AND_VALUES = re.compile(r"(EncDecAttention|encoder_attn|crossattention)\.(.*\.)?(k|v|k_proj|v_proj)(\.|$)")
 _ENCODER = re.compile(r"(^|\.)encoder\.")
 _EXPERT = re.compile(r"(^|\.)experts(\.|$)")
-# Configs with these share weights between layers, thin their attention, or hold several models.
+# A model whose config has one of these shares weights between layers, has sparse attention, or holds several models.
 _UNSUPPORTED = ("num_hidden_groups", "attention_window", "num_random_blocks", "vision_config", "audio_config", "depths")
 
 
 @dataclass(frozen=True)
 class FlopModel:
+    """The coefficients that give a model's FLOPs for a batch of any shape. `core.flops` states the convention."""
+
     per_source: float  # for each input position
     per_target: float  # for each decoder position of an encoder-decoder
     per_pair: float  # for each pair of a query and a key, in one layer
     windows: tuple[int | None, ...]  # each attention layer's window, in the encoder or the only stack
-    decoder_layers: int
-    patch_size: int | None
+    decoder_layers: int  # 0 unless the model is an encoder-decoder
+    patch_size: int | None  # in pixels, for a vision transformer
 
     def count(self, batch: Batch) -> float | None:
         """The FLOPs of one forward and backward, padding included."""
@@ -54,11 +58,12 @@ class FlopModel:
 
 
 def _first_setting(config: Any, *names: str) -> Any:
+    """The first of these config attributes that is set, since model families name one setting differently."""
     return next((value for name in names if (value := getattr(config, name, None))), None)
 
 
 def _matmul_weights(module: nn.Module) -> Iterator[tuple[int, bool]]:
-    """The size of each weight that the module multiplies by, and whether it trains."""
+    """The element count of each weight that the module multiplies by, and whether that weight is trainable."""
     if isinstance(module, nn.Linear):  # by its features, since the weight may be packed or sharded
         yield module.in_features * module.out_features, bool(module.weight.requires_grad)
     elif not isinstance(module, nn.Embedding):
@@ -69,13 +74,14 @@ def _matmul_weights(module: nn.Module) -> Iterator[tuple[int, bool]]:
 
 
 def _has_trainable_weight(module: nn.Module) -> bool:
+    """Whether the module itself has one. FSDP1 leaves a plain tensor in place of the ``weight`` parameter."""
     weight = vars(module).get("weight")
     own_weights = [weight] if isinstance(weight, torch.Tensor) else module.parameters(recurse=False)
     return any(parameter.requires_grad for parameter in own_weights)
 
 
 def flop_model(model: nn.Module) -> FlopModel | None:
-    """The count for a model, or None for one that this method would get wrong."""
+    """Derive a model's FLOP coefficients from its modules and config. None if they would be wrong for this model."""
     config = getattr(hugging_face_model(model), "config", None)
     hidden, heads, depth = (
         _first_setting(config, name) for name in ("hidden_size", "num_attention_heads", "num_hidden_layers")

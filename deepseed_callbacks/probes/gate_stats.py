@@ -10,11 +10,11 @@ import torch
 from ..core.rank_metrics import RankMetrics
 from ..core.schema import GATE_BINS, GATE_CLOSED, GATE_OPEN
 
-_CHUNK_ELEMENTS = 1 << 21  # elements at a time, which bounds the temporaries
+_CHUNK_ELEMENTS = 1 << 21  # reduced at a time, which bounds the memory of the temporaries
 
 
 def by_position(gates: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor | None:
-    """The gates with one row for each of the mask's positions, or None if they do not line up with it."""
+    """Reshape the gates to one row for each of the mask's positions. None if their shape does not fit the mask."""
     if mask is None:
         return gates.reshape(-1, gates.shape[-1] if gates.dim() else 1)
     rows, length = mask.shape
@@ -30,7 +30,7 @@ def by_position(gates: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor 
 
 
 def summarise(rows: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
-    """The count in each bin, the sum, the least and the greatest, over the rows that the mask keeps.
+    """Reduce gates to ``[*histogram counts, sum, min, max]``. The counts and the sum leave out padding rows.
 
     `histc` and `bincount` would wait for the device or refuse to run deterministically, and so would mask indexing.
     """
@@ -51,11 +51,12 @@ def summarise(rows: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
 
 
 def out_of_range(summary: Sequence[float]) -> bool:
+    """Whether a result of `summarise` shows a value outside [0, 1]."""
     return summary[-2] < 0 or summary[-1] > 1
 
 
 def record(metrics: RankMetrics, layer: str, summaries: Sequence[Sequence[float]]) -> None:
-    """Pool a layer's summaries into its gate metrics."""
+    """Pool a layer's results of `summarise` into its gate metrics."""
     *counts, total = (sum(summary[index] for summary in summaries) for index in range(GATE_BINS + 1))
     count = sum(counts)
     if not count:

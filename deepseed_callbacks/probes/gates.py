@@ -1,4 +1,4 @@
-"""Attention gates: ours, those of stock models, and those that the user names."""
+"""Statistics of attention gates: those from `add_attention_gates`, those of stock models, and those the user names."""
 
 from __future__ import annotations
 
@@ -34,18 +34,28 @@ _NOT_HOOKABLE = (
 
 @dataclass(eq=False)
 class _GateSource:
-    """A module that may yield gate values."""
+    """A module that may produce gate values.
+
+    Its ``kind`` is "gate" if its output is the gate values, "attention" if it may compute some inside its forward, and
+    "named" if the user named it with ``gates=``, in which case it may do either.
+    """
 
     name: str
     layer: str
     module: nn.Module
-    kind: str  # "gate" returns them; "attention" may compute some inside; "named" does one or the other
+    kind: str
     hook: ForwardHooks | None = None
-    recorder: SigmoidRecorder | None = None
-    has_gates: bool = False
+    recorder: SigmoidRecorder | None = None  # while the module's forward is running
+    has_gates: bool = False  # whether any have been seen
 
 
 class Gates(Probe):
+    """Measures each layer's mean gate value, the fractions of gates that are closed and open, and their histogram.
+
+    Padding positions are left out. A `Gate` module's output is read directly. Stock models call `torch.sigmoid` inside
+    the attention module, so a `SigmoidRecorder` is active during the forward of such a module.
+    """
+
     name = "gate"
     keys = ("gate_mean", "gate_closed", "gate_open", "gate_histogram")
     cadence = Cadence.DEEP
@@ -89,7 +99,7 @@ class Gates(Probe):
     def _pause_hooks(self) -> None:
         self._step = None
         for source in reversed(self._sources):
-            self._stop_recording(source)  # an interrupt skips the hook that would have
+            self._stop_recording(source)  # a KeyboardInterrupt skips the forward hook that normally does this
             if source.hook:
                 source.hook.pause()
 
@@ -100,18 +110,20 @@ class Gates(Probe):
                 source.hook.detach()
 
     def _in_training_forward(self) -> bool:
+        """False in an evaluation, and in a replay by activation checkpointing."""
         training = self.context.state.batch is not None or torch.is_grad_enabled()
         return self._step is not None and training and not in_backward()
 
     def _before_forward(self, source: _GateSource, args: Any, kwargs: Any) -> None:
         self._stop_recording(source)
         if source.kind != "gate" and self._in_training_forward():
-            innermost_function_mode()  # raises now if the mode could not be left safely later
+            innermost_function_mode()  # raises now if torch lacks what `_stop_recording` needs to exit the mode
             source.recorder = SigmoidRecorder(self._observe)
             source.recorder.__enter__()
 
     @staticmethod
     def _stop_recording(source: _GateSource) -> SigmoidRecorder | None:
+        """Exit the source's recorder, if it has one, and return that recorder."""
         recorder, source.recorder = source.recorder, None
         if recorder is not None and innermost_function_mode() is recorder:
             recorder.__exit__(None, None, None)
@@ -125,7 +137,7 @@ class Gates(Probe):
         if recorder is not None:
             found = recorder.gates if source.kind == "attention" else recorder.gates or recorder.sigmoids or [output]
         for values in found:
-            for outer in self._sources:  # a module around this one has seen the same sigmoid
+            for outer in self._sources:  # an enclosing module's recorder has seen the same sigmoid
                 if outer.recorder is not None:
                     outer.recorder.forget(values)
             with hidden_from_dispatch_modes():
@@ -143,6 +155,7 @@ class Gates(Probe):
             self._summaries.append((source, step.copy_to_host(gate_stats.summarise(rows, mask))))
 
     def _padding_mask(self, source: _GateSource) -> torch.Tensor | None:
+        """The mask of the positions that the source runs on, which for a decoder are the target's."""
         batch = self.context.state.batch
         if batch is None:
             return None
@@ -156,7 +169,7 @@ class Gates(Probe):
 
     def step_end(self, step: Step) -> None:
         summaries, self._summaries = self._summaries, []
-        # Watching a module's torch calls has a price, so one that ran without a gate is not watched again.
+        # Recording torch calls is slow, so an attention module that has run without a gate is not hooked again.
         for source in list(self._sources):
             if source.hook and source.hook.fired and source.kind == "attention" and not source.has_gates:
                 source.hook.detach()
@@ -182,6 +195,7 @@ class Gates(Probe):
 
 
 def _source_kind(module: nn.Module) -> str | None:
+    """The module's `_GateSource.kind`, or None if the module should not be hooked."""
     if isinstance(module, Gate):
         return "gate"
     if not _ATTENTION.search(type(module).__name__) or isinstance(module, nn.MultiheadAttention):

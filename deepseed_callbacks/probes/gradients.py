@@ -11,7 +11,12 @@ from .squares import SquaredNorms
 
 
 class Gradients(Probe):
-    """Reads after every backward that may be the last, and keeps what each optimizer then used."""
+    """Measures each layer's gradient norm, before clipping and without the loss scale.
+
+    Which backward is a step's last is not always known, so the norms are taken at every `gradients_ready`. For each
+    optimizer the probe reports the last reading before that optimizer's update, or the step's last reading if the
+    optimizer made no update.
+    """
 
     name = "gradient"
     keys = ("grad_norm",)
@@ -19,9 +24,10 @@ class Gradients(Probe):
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
+        # Both map an optimizer's index to its gradients' norms, and the loss scale to divide them by.
         self._latest: dict[int, tuple[SquaredNorms, Amount]] = {}
-        self._used: dict[int, tuple[SquaredNorms, Amount]] = {}
-        self._updated_in_backward = False  # whether an update came before its backward's end
+        self._used: dict[int, tuple[SquaredNorms, Amount]] = {}  # as they were at the optimizer's update
+        self._updated_in_backward = False
 
     def gradients_ready(self, step: Step) -> None:
         layout = self.context.layout
@@ -47,9 +53,8 @@ class Gradients(Probe):
             reason = f"The gradients of step {step.number} were scaled. Pass scaler= to watch()."
         elif updated_in_backward:
             reason = "The optimizer steps inside backward, so the gradients are used before they can be read."
-        elif not readings or (
-            layout.holds_whole_tensors and not any(norms for norms, _ in readings)
-        ):  # a shard may be empty
+        elif not readings or (layout.holds_whole_tensors and not any(norms for norms, _ in readings)):
+            # With sharding, an empty reading is normal: this rank's shard may be empty.
             reason = reason or f"No gradient was seen at step {step.number}."
         if reason:
             self.mark_unavailable(reason)

@@ -18,7 +18,7 @@ _ATTENTION_SETTINGS = ("attention_type", "layer_type", "sliding_window", "is_sli
 
 
 def _structure(module: nn.Module) -> tuple[Any, ...]:
-    """What sets a layer's cost, apart from its input."""
+    """What sets a layer's cost, apart from its input: its weights, which of them train, and its attention type."""
     weights = [(full_shape(each), each.requires_grad) for each in module.parameters()]
     settings = [
         repr(vars(part)[name]) for part in module.modules() for name in _ATTENTION_SETTINGS if name in vars(part)
@@ -27,7 +27,11 @@ def _structure(module: nn.Module) -> tuple[Any, ...]:
 
 
 class LayerGroups(Probe):
-    """Signals ``siblings``, groups of places in the list of layers, whenever they change."""
+    """Groups the layers that do the same work, so that the `slow_layer` alert can compare their times.
+
+    Layers are in one group if they have the same structure and, in this step, the same output shapes. The groups are
+    sent as the `layer_groups` signal whenever they change.
+    """
 
     name = "sibling"
     keys = ("slow_layer",)
@@ -36,7 +40,7 @@ class LayerGroups(Probe):
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
         self._layer_indices = {name: index for index, name in enumerate(context.layers.names)}
-        self._structure_of_layer: dict[str, int] = {}
+        self._structure_of_layer: dict[str, int] = {}  # layer → a value of `_structure_ids`
         self._structure_ids: dict[tuple[Any, ...], int] = {}
         self._output_shapes: dict[str, list[Any]] = defaultdict(list)
         self._groups: list[list[int]] = []
@@ -45,7 +49,7 @@ class LayerGroups(Probe):
         name, module = call.layer.name, call.layer.module
         if call.replay or module is None:
             return
-        if name not in self._structure_of_layer:  # only now, since a lazy module has no shapes before its first call
+        if name not in self._structure_of_layer:  # a lazy module has no shapes before its first call
             self._structure_of_layer[name] = self._structure_ids.setdefault(
                 _structure(module), len(self._structure_ids)
             )

@@ -23,7 +23,11 @@ def _call_between(before: Any, after: Any, call: Any, *args: Any, **kwargs: Any)
 
 
 class LayerTime(Probe):
-    """Autograd runs the newest node first, so a layer's nodes run together, from any of its doors to its oldest."""
+    """Measures each layer's forward and backward time. A replay by activation checkpointing counts as backward.
+
+    Backward is timed with hooks on autograd nodes. Autograd runs the newest ready node first, so the nodes of one layer
+    call run consecutively: from whichever of its entry nodes backward reaches first, to its oldest node.
+    """
 
     name = "layer time"
     keys = ("forward_ms", "backward_ms")
@@ -36,12 +40,12 @@ class LayerTime(Probe):
 
     def _reset(self) -> None:
         self._spans: dict[str, list[tuple[LayerCall, TimingEvent, TimingEvent]]] = {key: [] for key in self.keys}
-        self._running_forwards: set[LayerCall] = set()  # forwards and replays
-        self._backward_starts: dict[LayerCall, TimingEvent] = {}  # entered by autograd and not yet left
-        self._unfinished: set[str] = set()
+        self._running_forwards: set[LayerCall] = set()  # including replays
+        self._backward_starts: dict[LayerCall, TimingEvent] = {}  # of the calls whose backward is running
+        self._unfinished: set[str] = set()  # layers that get no backward time in this step
 
     def layer_begin(self, step: Step, call: LayerCall) -> None:
-        if call.replay:  # a replay is its own layer's time, even when another layer's node asked for it
+        if call.replay:  # a replay counts toward the replayed layer, even when another layer's node triggered it
             self._pause_backward_timers(step)
         self._running_forwards.add(call)
 
@@ -61,7 +65,10 @@ class LayerTime(Probe):
             self._backward_starts = {call: step.record_event(call.device) for call in self._backward_starts}
 
     def attach_hooks(self, step: Step) -> None:
-        """A bucket holds many layers' gradients, so reducing it is not the time of the one that happens to fill it."""
+        """Pause the timers while ZeRO reduces a full bucket, which holds the gradients of many layers.
+
+        Otherwise the whole reduction would count toward the layer that happened to fill the bucket.
+        """
         for owner, name in self.context.layout.bucket_flush_methods():
             pause, resume = (
                 partial(self.callback(each), step)

@@ -1,4 +1,4 @@
-"""The step's loss, folded from its micro-batches."""
+"""The step's loss, combined from the losses of its micro-batches."""
 
 from __future__ import annotations
 
@@ -16,11 +16,16 @@ from .base import MicroBatchResult, Probe
 
 _IGNORED_LABEL = -100
 
-MicroBatchLosses = list[tuple[Amount, Amount | None]]  # (loss, weight); no weight on a share, or on a step's only loss
+# (loss, weight). The weight is None for a loss that is already divided, and for a step's only loss.
+MicroBatchLosses = list[tuple[Amount, Amount | None]]
 
 
 class Loss(Probe):
-    """Weights each micro-batch's mean loss by what it is a mean over: labels, tokens or samples."""
+    """Records the step's loss as a weighted mean over its micro-batches.
+
+    Each micro-batch's loss is weighted by the count that it is a mean over: labels, tokens or samples. Losses that the
+    framework has already divided (`MicroBatchResult.loss_is_share`) are summed instead.
+    """
 
     name = "loss"
     keys = ("train/loss",)
@@ -29,12 +34,11 @@ class Loss(Probe):
         super().__init__(context)
         self._shifts_labels = any(_is_causal(part) for part in unwrap_model(context.layout.model).modules())
         self._losses: MicroBatchLosses = []
-        # A step's only micro-batch needs no weight, so until one is needed the labels are counted late, if at all.
+        # A step's only micro-batch needs no weight. So while a job has needed none, its labels are not counted before
+        # the forward. They are kept, and counted at the micro-batch's end if a weight turns out to be needed.
         self._count_labels_early, self._has_needed_weight = True, False
         self._label_count: Amount | None = None
-        self._uncounted_labels: tuple[torch.Tensor, int] | None = (
-            None  # labels, and the version that an overwrite changes
-        )
+        self._uncounted_labels: tuple[torch.Tensor, int] | None = None  # with their version, to detect an overwrite
         self._token_count: Amount | None = None
         self._rows: int | None = None
 
@@ -53,6 +57,7 @@ class Loss(Probe):
         return step.copy_to_host(torch.count_nonzero(predicted != _IGNORED_LABEL))
 
     def forward_end(self, step: Step, output: Any) -> None:
+        """Without labels to count, weight the loss by tokens, unless the model makes one prediction for each sample."""
         batch = self.context.state.batch
         if (
             self._label_count is None
@@ -80,6 +85,7 @@ class Loss(Probe):
         self.micro_batch_failed(step)
 
     def _weight(self, step: Step, result: MicroBatchResult) -> Amount:
+        """The count that this micro-batch's loss is a mean over, from the best source that is available."""
         if self._uncounted_labels is not None and version(self._uncounted_labels[0]) == self._uncounted_labels[1]:
             return self._count_labels(step, self._uncounted_labels[0])
         candidates = (self._label_count, result.tokens, self._token_count, result.samples, self._rows, 1.0)
@@ -92,6 +98,10 @@ class Loss(Probe):
 
 
 def _combine_losses(losses: MicroBatchLosses, sums: dict[str, float]) -> None:
+    """Write ``loss`` and ``loss_weight`` into ``sums``. The step's loss is the first divided by the second.
+
+    If only some losses have a weight, or the weights add up to zero, the result is the plain mean.
+    """
     plain_sum = weighted_sum = total_weight = 0.0
     unweighted_count = 0
     for amount, weight in losses:
@@ -110,7 +120,7 @@ def _combine_losses(losses: MicroBatchLosses, sums: dict[str, float]) -> None:
 
 
 def _is_causal(module: object) -> bool:
-    """Whether it is a Hugging Face model that predicts each label from the position before it."""
+    """Whether the module is a Hugging Face model that predicts each label from the position before that label."""
     name = type(module).__name__
     config = getattr(module, "config", None)
     decoder_only = config is not None and not getattr(config, "is_encoder_decoder", False)

@@ -11,6 +11,11 @@ from .base import NO_UPDATE, Probe
 
 
 class StateMemory(Probe):
+    """Measures the bytes of the parameters, gradients and optimizer state, just before the update.
+
+    Each storage counts once. If the model is on an accelerator, state on the CPU counts as offloaded instead.
+    """
+
     name = "memory"
     keys = ("memory/parameters_bytes", "memory/gradients_bytes", "memory/optimizer_bytes")
     cadence = Cadence.DEEP
@@ -38,6 +43,8 @@ class StateMemory(Probe):
 
 
 class Buckets(Probe):
+    """Measures the bytes of the buffers in which DDP or DeepSpeed reduces gradients over ranks."""
+
     name = "bucket memory"
     keys = ("memory/buckets_bytes",)
     cadence = Cadence.DEEP
@@ -51,7 +58,11 @@ class Buckets(Probe):
 
 
 class Allocator(Probe):
-    """Only reads. The peak counter is shared with the user, so it is never reset."""
+    """Records the device allocator's allocated and reserved bytes before the update, and its peak after the step.
+
+    The allocator's peak counter is shared with the user, so it is never reset. The probe keeps its own maximum, in case
+    the user resets the counter.
+    """
 
     name = "allocator"
     keys = ("memory/allocated_bytes", "memory/reserved_bytes", "memory/peak_since_start_bytes")

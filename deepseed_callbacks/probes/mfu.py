@@ -1,4 +1,4 @@
-"""How long the step's FLOPs would take at the device's peak. Over the step's time, that is its MFU."""
+"""Model FLOPs utilization (MFU)."""
 
 from __future__ import annotations
 
@@ -20,19 +20,24 @@ PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp3
 
 @lru_cache(maxsize=16)
 def _identify_device(device: Device) -> tuple[str, bool]:
-    """The device's name, and whether any of its peaks is known."""
+    """The device's name, and whether its peak FLOP/s is known for any precision."""
     name = device.describe()["name"]
     return name, any(peak_flop_s(name, precision) for precision in PRECISIONS.values())
 
 
 class Mfu(Probe):
+    """Records ``ideal_s``, the time that the step's FLOPs would take at the device's peak speed.
+
+    The pipeline divides that by the step's time to get the MFU.
+    """
+
     name = "MFU"
     keys = ("throughput/mfu",)
     cadence = Cadence.SAMPLED  # or deep steps only, while the device's peak is unknown
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
-        self._forward_flops: list[float | None] = []
+        self._forward_flops: list[float | None] = []  # for each forward in this step, with its backward
         self._peak_flop_s: float | None = None
 
     @cached_property
@@ -55,6 +60,7 @@ class Mfu(Probe):
             step.metrics.sums["ideal_s"] = sum(count or 0 for count in flops) / self._peak_flop_s
 
     def _find_peak(self) -> tuple[float | None, str | None]:
+        """The peak FLOP/s of this rank's devices in the precision in use, or None and the reason that it is unknown."""
         name, known = _identify_device(self.context.state.device)
         if not known:
             return None, f"The peak speed of {name} is not known."

@@ -1,4 +1,4 @@
-"""Trainable parameters that get no gradient."""
+"""Finds trainable parameters that receive no gradient."""
 
 from __future__ import annotations
 
@@ -21,31 +21,39 @@ from .squares import SquaredNorms
 _EXPERTS = re.compile(r".*?experts?(?![a-z])", re.IGNORECASE)
 _MAX_NAMES = 4  # for each layer, in a signal
 
-# Steps in a row before it counts. Layers are dropped at random, and zero-initialised branches take a while to open.
-_STEPS_IF_DISCONNECTED, _STEPS_IF_ZERO_OR_STOPPED, _STEPS_IF_NEVER_CALLED, _STEPS_IF_NO_LONGER_CALLED = 5, 10, 20, 50
+# How many consecutive steps without a gradient it takes to report a parameter. One is not enough: layers may be dropped
+# at random, and the weights before a zero-initialised one get a gradient only once that one has changed.
+_STEPS_IF_DISCONNECTED = 5  # its layer runs, and it has never had a gradient
+_STEPS_IF_ZERO_OR_STOPPED = 10  # its gradient is all zero, or its layer runs and it has had a gradient before
+_STEPS_IF_NEVER_CALLED = 20  # its layer does not run, and it has never had a gradient
+_STEPS_IF_NO_LONGER_CALLED = 50  # its layer does not run, and it has had a gradient before
 
 
 @dataclass(slots=True)
 class _Suspect:
+    """A parameter that had no gradient on a deep step, and has had none since."""
+
     layer: str
     since_step: int
     steps_to_report: int
-    zero: bool
-    steps: int = 0
+    zero: bool  # the gradient exists, but is all zero
+    steps: int = 0  # without a gradient so far
 
 
 @dataclass(slots=True)
 class _GradientReading:
-    """One optimizer's parameters, as it was about to use their gradients."""
+    """One optimizer's parameters and their gradients' norms, just before its update."""
 
     layers: dict[str, str]  # parameter → layer
     squares: SquaredNorms
 
 
 class MissingGradients(Probe):
-    """Looks at every parameter on deep steps, and then at the suspects on every step until they are cleared or named.
+    """Finds trainable parameters that receive no gradient, for the `no_gradient` alert.
 
-    Deep steps alone would mislead, since they fall on powers of two and a model may use its heads in turn.
+    Deep steps check every parameter. Suspects are then checked on every step, until they get a gradient or are
+    reported. Deep steps alone would mislead: their interval is a power of two, and a model that uses its heads in turn
+    may use the same head on all of them.
     """
 
     name = "missing gradient"
@@ -55,9 +63,9 @@ class MissingGradients(Probe):
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
         self._suspects: dict[str, _Suspect] = {}
-        self._ever_had_gradient: set[str] = set()  # have had a gradient
-        self._called_layers: set[str] = set()
-        self._reported = False
+        self._ever_had_gradient: set[str] = set()  # parameter names
+        self._called_layers: set[str] = set()  # in this step
+        self._reported = False  # whether the last signal named any parameter
         self._gradients_ready = False  # in this step
         self._readings: dict[int, _GradientReading] = {}  # by optimizer
 
@@ -73,10 +81,10 @@ class MissingGradients(Probe):
         layout = self.context.layout
         gradients = layout.gradients(optimizer)
         if not gradients and type(layout) is not Layout:
-            return  # an engine may keep them where they cannot be read
+            return  # a distributed engine may keep the gradients where they cannot be read
         weights = layout.weights(optimizer)
         layers = dict(compress(zip(weights.names, weights.layers, strict=True), map(Tensor.numel, weights.tensors)))
-        layers.pop("", None)  # those outside the model
+        layers.pop("", None)  # parameters outside the model have no name
         if not step.deep:
             layers = {name: layers[name] for name in self._suspects if name in layers}
         squares = SquaredNorms.of(gradients.select([name in layers for name in gradients.names]))
@@ -104,17 +112,23 @@ class MissingGradients(Probe):
     def _update_suspects(
         self, metrics: RankMetrics, layers: dict[str, str], squares: dict[str, float], called_layers: set[str] | None
     ) -> None:
+        """Add, clear and report suspects from one step's gradients.
+
+        ``layers`` maps each checked parameter to its layer, and ``squares`` has the squared norm of each gradient that
+        exists. ``called_layers`` is None unless the step is deep, and only a deep step adds suspects.
+        """
         with_gradient = {name for name, square in squares.items() if square != 0}
         cleared = with_gradient | _expected_without_gradient(layers.keys() - with_gradient, with_gradient, squares)
         if called_layers is not None:
-            for name in self._suspects.keys() - layers.keys():  # frozen since
+            for name in self._suspects.keys() - layers.keys():  # frozen since the last deep step
                 del self._suspects[name]
             for name in layers.keys() - cleared - self._suspects.keys():
                 zero = name in squares
                 steps_to_report = self._steps_to_report(name, zero, called=layers[name] in called_layers)
                 self._suspects[name] = _Suspect(layers[name], metrics.step, steps_to_report, zero)
         self._ever_had_gradient |= with_gradient
-        weights_change = metrics.scalars.get("train/lr") != 0  # a zero-initialised branch opens only once weights move
+        # At a learning rate of zero, a zero-initialised weight stays zero, and so do the gradients before it.
+        weights_change = metrics.scalars.get("train/lr") != 0
         newly_confirmed = False
         for name, suspect in list(self._suspects.items()):
             if name in cleared:
@@ -149,7 +163,11 @@ class MissingGradients(Probe):
 def _expected_without_gradient(
     without_gradient: set[str], with_gradient: set[str], squares: dict[str, float]
 ) -> set[str]:
-    """Idle experts beside busy ones, and biases whose gradient is zero by design: a key's, or one before a norm."""
+    """The parameters for which no gradient is normal.
+
+    These are idle experts whose mixture has an active expert, and biases whose gradient is zero by design, such as the
+    bias of an attention key or a bias before a normalization.
+    """
     if not without_gradient:
         return set()
     active_expert_groups = {match[0] for name in with_gradient if (match := _EXPERTS.match(name))}

@@ -1,4 +1,4 @@
-"""One GPU's readings from NVML."""
+"""Reads one GPU's utilization, memory, temperature, power and throttling from NVML."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ _THROTTLE_REASONS = 0x08 | 0x20 | 0x40 | 0x80
 
 
 class Gpu:
-    """Finds the card by its UUID, since NVML numbers cards without regard to ``CUDA_VISIBLE_DEVICES``."""
+    """One GPU or MIG slice. It is found by UUID, since NVML's indices ignore ``CUDA_VISIBLE_DEVICES``.
+
+    ``nvml`` is the `pynvml` module. ``failures`` maps each of `KEYS` that cannot be read to the reason.
+    """
 
     def __init__(self, nvml: Any, uuid: str, index: int) -> None:
         self._nvml = nvml
@@ -45,7 +48,8 @@ class Gpu:
             return nvml.nvmlDeviceGetHandleByUUID(f"MIG-{uuid}")
         if not (self._query_or_none(nvml.nvmlDeviceGetMigMode, card) or (0,))[0]:
             return card
-        # CUDA named the parent of a MIG slice. A container sees its own slice alone; among several, none is sure.
+        # The UUID is that of a MIG slice's parent GPU. A container sees only its own slice. If several slices are
+        # visible, there is no telling which one this process uses.
         indices = range(nvml.nvmlDeviceGetMaxMigDeviceCount(card))
         found = (
             self._query_or_none(nvml.nvmlDeviceGetMigDeviceHandleByIndex, card, mig_index) for mig_index in indices
@@ -57,7 +61,7 @@ class Gpu:
         return None
 
     def read(self) -> dict[str, float]:
-        """Each field that the card answers for. The others are in ``failures``."""
+        """The value of each of `KEYS` that NVML reports for this GPU. The other keys are added to ``failures``."""
         nvml, handle = self._nvml, self._handle
         if handle is None:
             return {}

@@ -1,4 +1,4 @@
-"""What the kernel knows of the training process, in step with the records."""
+"""The operating system's figures for the training process, read at the end of a step."""
 
 from __future__ import annotations
 
@@ -10,18 +10,19 @@ from ..instrument.step import Step
 from .base import Probe
 from .procfs import CounterFile, ProcessMemory
 
-_SPACING_S = 0.2
+_SPACING_S = 0.2  # between readings, for up to 16 ranks, so that short steps do not each pay for one
 
 
 def spacing_s(world_size: int) -> float:
-    """Rank 0 examines every rank's signals, so in a large job each sends them less often."""
+    """The least time between two readings. Rank 0 examines every rank's signals, so a large job sends fewer."""
     return _SPACING_S * max(world_size / 16, 1)
 
 
 class Process(Probe):
-    """Signals ``heap_bytes``, and ``waited``: [seconds without a core, seconds in all] since the last time.
+    """Sends the `heap_bytes` signal for the `memory_leak` alert, and the `cpu_wait` signal for the training thread.
 
-    Resident memory will not do for finding leaks: it grows steadily as a memory-mapped data set is read.
+    The heap is resident memory without shared pages. Resident memory itself would look like a leak, because it grows
+    steadily as a memory-mapped data set is read.
     """
 
     name = "process"

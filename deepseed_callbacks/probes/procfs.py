@@ -1,4 +1,4 @@
-"""What the kernel knows of this process, read as cheaply as can be."""
+"""Cheap reads of this process's counters in Linux's ``/proc``."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import psutil
 
 
 class CounterFile:
-    """One of Linux's files of counters. It stays open, since opening costs many times as much as reading."""
+    """A file of integers in ``/proc``. It stays open, since opening costs many times as much as reading."""
 
     def __init__(self, path: str) -> None:
         self._file: int | None = None
@@ -20,7 +20,7 @@ class CounterFile:
             weakref.finalize(self, os.close, self._file)
 
     def read(self) -> list[int]:
-        """Nothing, where there is no such file."""
+        """The file's integers, or an empty list if the file does not exist or cannot be read."""
         try:
             return [] if self._file is None else list(map(int, os.pread(self._file, 256, 0).split()))
         except (OSError, ValueError):
@@ -28,11 +28,13 @@ class CounterFile:
 
 
 class ProcessMemory:
+    """Reads this process's memory use from ``/proc``, or from psutil on a system without it."""
+
     def __init__(self) -> None:
         self._statm = CounterFile("/proc/self/statm")
 
     def read(self) -> tuple[int, int]:
-        """The resident bytes, and how many of them are shared, as those of a mapped file are."""
+        """The resident bytes, and how many of those are shared, such as the pages of a memory-mapped file."""
         if len(pages := self._statm.read()) > 2:
             return pages[1] * mmap.PAGESIZE, pages[2] * mmap.PAGESIZE
         return psutil.Process().memory_info().rss, 0

@@ -1,4 +1,4 @@
-"""Mixture-of-experts routers: how many tokens each expert gets, and how sure the router is."""
+"""Mixture-of-experts routers: how many tokens each expert gets, and the entropy of the router's choice."""
 
 from __future__ import annotations
 
@@ -35,6 +35,8 @@ _NOT_HOOKABLE = (
 
 @dataclass(frozen=True, eq=False)
 class _Router:
+    """A router module, with its number of experts and of experts per token where the model states them."""
+
     name: str
     layer: str
     experts: int | None
@@ -42,11 +44,18 @@ class _Router:
 
 
 def _first_positive_int(names: tuple[str, ...], *modules: nn.Module) -> int | None:
+    """The first positive integer among these attributes of the modules."""
     values = (getattr(unwrap_model(module), name, None) for module in modules for name in names)
     return next((value for value in values if isinstance(value, int) and value > 0), None)
 
 
 class Routers(Probe):
+    """Measures each layer's tokens per expert, the imbalance between experts, and the router's entropy.
+
+    Routers are recognised by their class or attribute name, and read through forward hooks. Padding, evaluation and
+    replays by activation checkpointing are not counted.
+    """
+
     name = "router"
     keys = ("router_entropy", "expert_imbalance", "expert_load")
     cadence = Cadence.DEEP
@@ -54,7 +63,8 @@ class Routers(Probe):
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
         self._step: Step | None = None
-        self._readings: list[tuple[str, DeferredValue, DeferredValue | None]] = []  # (layer, load, entropy and tokens)
+        # For each router call: its layer, the tokens per expert, and [normalized entropy summed over tokens, tokens].
+        self._readings: list[tuple[str, DeferredValue, DeferredValue | None]] = []
         self._why_uncounted: str | None = None
         found = list(self._find_routers())
         self._has_routers = bool(found)
@@ -103,6 +113,7 @@ class Routers(Probe):
                 )
 
     def _count_assignments(self, step: Step, router: _Router, outputs: list[torch.Tensor]) -> None:
+        """Find the logits and the chosen experts among a router's outputs, and reduce them on their device."""
         scores = [each for each in outputs if each.is_floating_point()]
         logits = next((each for each in scores if router.experts in (None, each.shape[-1])), None)
         experts = router.experts if logits is None else logits.shape[-1]
@@ -141,11 +152,12 @@ class Routers(Probe):
 
 
 def _record(readings: list[tuple[str, DeferredValue, DeferredValue | None]], metrics: RankMetrics) -> None:
+    """Pool each layer's readings into its router metrics."""
     loads: dict[str, list[float]] = {}
     entropies: dict[str, list[list[float]]] = {}
     for layer, load, entropy in readings:
         earlier = loads.get(layer, [0.0] * len(load.values))
-        if len(earlier) == len(load.values):  # or it is a second router in the layer, with other experts
+        if len(earlier) == len(load.values):  # otherwise the layer has a second router, with other experts
             loads[layer] = [a + b for a, b in zip(earlier, load.values, strict=True)]
             if entropy is not None:
                 entropies.setdefault(layer, []).append(entropy.values)

@@ -21,17 +21,19 @@ _POSITION_MIXING = {"matmul", "__matmul__", "bmm", "baddbmm", "einsum", "softmax
 
 
 class SigmoidRecorder(TorchFunctionMode):
-    """Sees every torch call while it is entered, and changes none.
+    """A function mode that collects the sigmoids computed while it is active, and picks out those that are gates.
 
-    A gate is a sigmoid that multiplies something other than its own input, after the last mixing of positions. That
-    leaves out SwiGLU, and the decay terms of linear attention, which act before the mixing.
+    A gate is a sigmoid that multiplies something other than its own input, after the last operation that mixes
+    positions. That leaves out SwiGLU, and the decay terms of linear attention, which act before the mixing. The mode
+    changes no call's result.
     """
 
     def __init__(self, guarded_observe: Callable[..., None]) -> None:
         super().__init__()
-        self._guarded_observe = guarded_observe  # calls `see`, guarded
+        self._guarded_observe = guarded_observe  # calls `observe`, and keeps its exceptions out of training
         self.sigmoids: list[torch.Tensor] = []
         self.gates: list[torch.Tensor] = []
+        # For each sigmoid, and each reshape or cast of one. Holding the tensor keeps its id from being reused.
         self._origins: dict[int, tuple[torch.Tensor, torch.Tensor, Any]] = {}  # id → (tensor, sigmoid, its input)
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -48,6 +50,7 @@ class SigmoidRecorder(TorchFunctionMode):
         self._origins = {key: origin for key, origin in self._origins.items() if origin[1] is not gate}
 
     def observe(self, name: str, args: tuple[Any, ...], result: Any) -> None:
+        """Update `sigmoids` and `gates` for one finished call of the torch function ``name``."""
         if not args or not isinstance(result, torch.Tensor):
             return
         if name in _SIGMOIDS:

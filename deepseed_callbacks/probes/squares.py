@@ -1,4 +1,4 @@
-"""Sums of squares by layer, with one fused call for each device and dtype."""
+"""Squared L2 norms by layer, with one fused call for each device and dtype."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _KIND = attrgetter("device", "dtype", "layout")
 
 
 def group_by_device_and_dtype(shards: Shards) -> list[Shards]:
-    """The shards as dense real tensors, in groups of one device and dtype."""
+    """Convert the shards to dense real tensors, drop the empty ones, and group the rest for fused calls."""
     if len(kinds := set(map(_KIND, shards.tensors))) == 1 and all(map(torch.Tensor.numel, shards.tensors)):
         _, dtype, layout = kinds.pop()
         if layout is torch.strided and not dtype.is_complex:
@@ -30,7 +30,10 @@ def group_by_device_and_dtype(shards: Shards) -> list[Shards]:
 
 
 class SquaredNorms:
-    """Holds the norms of tensors, and none of the tensors."""
+    """Takes tensors' norms on their device, and later adds up the squares by layer or by parameter.
+
+    It keeps no reference to the tensors. Call `of` or `add_norms`, then `copy_to_host`, then `add_to` in a finisher.
+    """
 
     def __init__(self) -> None:
         self._owners: list[tuple[Sequence[str], Sequence[str], Sequence[float]]] = []
@@ -39,7 +42,7 @@ class SquaredNorms:
 
     @classmethod
     def of(cls, shards: Shards) -> SquaredNorms:
-        """Take their norms now."""
+        """Take the norms of the shards as they are now."""
         squares = cls()
         for group in group_by_device_and_dtype(shards):
             squares.add_norms(norms(group.tensors), group.layers, group.shares, group.names)
@@ -48,6 +51,7 @@ class SquaredNorms:
     def add_norms(
         self, l2_norms: torch.Tensor, layers: Sequence[str], shares: Sequence[float], names: Sequence[str] = ()
     ) -> None:
+        """Add a vector of norms. The other arguments have one item for each norm, as in `Shards`."""
         self._owners.append((layers, names, shares))
         self._device_norms.append(l2_norms)
 
@@ -60,7 +64,7 @@ class SquaredNorms:
         return self
 
     def add_to(self, sums: dict[str, float], divisor: float = 1.0, by_name: bool = False) -> None:
-        """In a finisher: add each layer's, or each parameter's, with the values first divided by ``divisor``."""
+        """Add the square of each ``norm / divisor``, times its share, to its layer's or parameter's sum."""
         factor = 1 / divisor / divisor if divisor else float("nan")
         for (layers, names, shares), host_norms in zip(self._owners, self._host_norms, strict=True):
             for owner, share, norm in zip(names if by_name else layers, shares, host_norms.values, strict=True):

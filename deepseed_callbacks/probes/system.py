@@ -1,4 +1,4 @@
-"""Host and GPU readings, polled on a thread of their own, since a driver can block."""
+"""Host and GPU metrics. A background thread polls them, since a call to the driver can block."""
 
 from __future__ import annotations
 
@@ -13,16 +13,19 @@ from . import nvml
 from .base import Probe
 from .procfs import ProcessMemory
 
-_PERIOD_S = 1.0
+_PERIOD_S = 1.0  # between samples
 _SHORTEST_CPU_WINDOW_S = 0.2  # the system counts CPU time in hundredths of a second
 
 
 class _Poller(Worker[None]):
-    """Refers to no model, so that a forgotten monitor can be collected."""
+    """The thread that takes a sample once a period.
+
+    It holds no reference to the model, so that a monitor that was never closed can be garbage-collected.
+    """
 
     def __init__(self, context: RunContext) -> None:
         super().__init__("system", 1, _PERIOD_S)
-        self.sample: dict[str, float] | None = None
+        self.sample: dict[str, float] | None = None  # the latest, until the probe takes it
         self._metadata, self._guard = context.metadata, context.guard
         self._torch_device, self._uuid = context.state.device.where, context.state.device.describe().get("uuid")
         self._gpu: nvml.Gpu | None = None
@@ -66,7 +69,10 @@ class _Poller(Worker[None]):
 
 
 class System(Probe):
-    """Gives each fresh sample to the step that ends next."""
+    """Records the process's CPU and RAM use, and the GPU's metrics from NVML.
+
+    Each sample from the polling thread is recorded once, with the next step that ends.
+    """
 
     name = "system"
     keys = (*nvml.KEYS, "host/cpu", "host/ram_bytes")

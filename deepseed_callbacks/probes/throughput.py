@@ -16,6 +16,7 @@ from .base import MicroBatchResult, Probe
 
 MicroBatchCounts = Sequence[dict[str, list[Amount]]]  # for each micro-batch: its "samples", "tokens" and "positions"
 
+# For each count: the metrics that need it, and the reason to give when it is missing.
 _UNAVAILABLE_WITHOUT = {
     "samples": (["throughput/samples_per_s"], "No batch was seen. Pass samples= to monitor.step()."),
     "tokens": (
@@ -26,6 +27,12 @@ _UNAVAILABLE_WITHOUT = {
 
 
 class Throughput(Probe):
+    """Counts each step's samples, tokens and positions (tokens and padding), which the pipeline turns into rates.
+
+    The counts come from the model's inputs, unless the framework or the user reports them. In a packed row, each
+    position id of zero starts a sample.
+    """
+
     name = "throughput"
     keys = ("throughput/samples_per_s", "throughput/tokens_per_s", "throughput/padding_fraction", "progress/tokens")
 
@@ -73,13 +80,13 @@ class Throughput(Probe):
 
     def _finish(self, micro_batches: MicroBatchCounts, metrics: RankMetrics) -> None:
         _sum_counts(micro_batches, metrics.sums)
-        if self.context.layout.world_size > 1:  # from which rank 0 makes up for a step that came late
+        if self.context.layout.world_size > 1:  # lets rank 0 count the tokens of a step that arrived too late
             self._tokens_so_far += metrics.sums.get("tokens", math.nan)
             metrics.sums["tokens_so_far"] = self._tokens_so_far
 
 
 def _sum_counts(micro_batches: MicroBatchCounts, sums: dict[str, float]) -> None:
-    """A count is known only if every micro-batch has it."""
+    """Write the step's totals into ``sums``. A total is left out unless every micro-batch has that count."""
     for kind in micro_batches[0] if micro_batches else ():
         total = 0.0
         for counts in micro_batches:

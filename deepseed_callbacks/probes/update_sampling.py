@@ -1,4 +1,4 @@
-"""Which elements of the weights stand for them all, when an update is measured."""
+"""Chooses the strided sample of the weights from which the size of an update is measured."""
 
 from __future__ import annotations
 
@@ -9,30 +9,32 @@ from functools import lru_cache
 from typing import NamedTuple
 
 _MAX_TOTAL_SAMPLE = 4_000_000  # elements; with its temporaries the copy stays under 64 MB
-_LARGEST_EXACT = 1 << 16  # elements of a layer
-_STRIDE = 47  # in a larger layer, within the next two limits
-_MIN_LAYER_SAMPLE, _MAX_LAYER_SAMPLE = 1 << 12, 1 << 18
-_MIN_TENSOR_SAMPLE = 256  # a bias or a norm moves far more, for its size, than the matrix beside it
+_LARGEST_EXACT = 1 << 16  # elements; a layer up to this size is copied whole, if the total allows
+_STRIDE = 47  # in a larger layer, as far as the next two limits allow
+_MIN_LAYER_SAMPLE, _MAX_LAYER_SAMPLE = 1 << 12, 1 << 18  # elements
+_MIN_TENSOR_SAMPLE = 256  # elements; a bias or a norm's weight changes far more, for its size, than a matrix
 
-GroupSpec = tuple[
-    tuple[str, ...], tuple[int, ...], tuple[float, ...]
-]  # of a group: each tensor's layer, size and share
+GroupSpec = tuple[tuple[str, ...], tuple[int, ...], tuple[float, ...]]  # each tensor's layer, size and share
 
 
 class Plan(NamedTuple):
-    """How a group of like tensors is sampled. Within a stretch of the sample, every element counts the same."""
+    """How to sample a group of tensors that share a device and a dtype.
 
-    places: list[int]  # of the tensors in the group, in the sample's order
-    counts: list[tuple[int]]  # of the elements taken from each
+    The sample is one flat tensor, made of segments. A segment comes from the tensors that have the same layer, stride
+    and share, so all of its elements have the same weight in the estimate.
+    """
+
+    places: list[int]  # the tensors' indices in the group, in the sample's order
+    counts: list[tuple[int]]  # for each of those tensors: the elements to take, as `as_strided` expects
     strides: list[tuple[int]]
-    sizes: list[int]  # of the stretches
-    layers: list[str]
-    shares: list[float]  # what a stretch's sum of squares is multiplied by
-    estimated: set[str]
+    sizes: list[int]  # the elements in each segment
+    layers: list[str]  # each segment's layer
+    shares: list[float]  # what each segment's sum of squares is multiplied by
+    estimated: set[str]  # the layers that are sampled rather than copied whole
 
 
 def _stride(size: int, target_stride: float) -> int:
-    """About ``wanted``, and sharing no factor with the size, so that the sample meets every column alike."""
+    """A stride near the target that is coprime with the size, so that the sample covers all columns evenly."""
     stride = math.ceil(min(target_stride, size / _MIN_TENSOR_SAMPLE))
     while stride > 1 and math.gcd(stride, size) > 1:
         stride += 1
@@ -41,6 +43,7 @@ def _stride(size: int, target_stride: float) -> int:
 
 @lru_cache(maxsize=8)
 def plans(groups: tuple[GroupSpec, ...], layer_count: int) -> Sequence[Plan]:
+    """A plan for each group. A layer's sample size depends on the layer's elements in all groups together."""
     totals: Counter[str] = Counter()
     for layers, sizes, _ in groups:
         for layer, size in zip(layers, sizes, strict=True):

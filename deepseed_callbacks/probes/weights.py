@@ -1,4 +1,4 @@
-"""Each layer's weight norm, and how far an update moves it."""
+"""Each layer's weight norm, and the size of its update."""
 
 from __future__ import annotations
 
@@ -19,27 +19,36 @@ from .update_sampling import Plan, plans
 
 
 class _BeforeUpdate(NamedTuple):
+    """What is kept of one optimizer's weights from the start of its update to the end."""
+
     norms: SquaredNorms
-    groups: list[Shards] | None  # where the tensors are the parameters themselves, and so stay current
+    groups: list[Shards] | None  # None unless these are the parameters themselves, which the update changes in place
     samples: list[Tensor]  # one for each group
     plans: Sequence[Plan]
 
 
 def _sample(tensors: Sequence[Tensor], plan: Plan) -> Tensor:
+    """Copy the elements that the plan selects into one flat tensor."""
     with torch.no_grad():
         views = zip(plan.places, plan.counts, plan.strides, strict=True)
         return torch.cat([flat(tensors[index]).as_strided(count, stride) for index, count, stride in views])
 
 
 class Weights(Probe):
+    """Measures each layer's weight norm and the norm of its update, whose quotient is the update ratio.
+
+    The update is the difference between the weights before and after the optimizer's step. A copy of all weights would
+    take too much memory, so a large layer is sampled, and its ratio is marked as estimated.
+    """
+
     name = "weight"
     keys = ("weight_norm", "update_ratio")
     cadence = Cadence.DEEP
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
-        self._before: dict[int, _BeforeUpdate] = {}
-        self._measured: dict[int, tuple[SquaredNorms, SquaredNorms]] = {}  # of each optimizer's latest update
+        self._before: dict[int, _BeforeUpdate] = {}  # by optimizer
+        self._measured: dict[int, tuple[SquaredNorms, SquaredNorms]] = {}  # by optimizer: (weights, latest update)
 
     def _layer_weights(self, optimizer: int) -> Shards:
         shards = self.context.layout.weights(optimizer)

@@ -1,1 +1,4 @@
-"""Where gradients, weights and bytes live. The only code that touches other libraries' private state for them."""
+"""Finds a rank's weights, gradients and optimizer state under DDP, FSDP and DeepSpeed.
+
+Code that reads those libraries' private state for this purpose belongs here and nowhere else.
+"""

@@ -16,12 +16,14 @@ from .zero import ZeroLayout
 
 
 def engine_of(model: nn.Module) -> Any:
+    """The DeepSpeed engine among the model's wrappers, or None."""
     return next((module for module in wrapper_chain(model) if is_a(module, "DeepSpeedEngine")), None)
 
 
 def choose_layout(
     model: nn.Module, optimizers: Sequence[Any], layers: LayerMap, scaler: Any, world_size: int
 ) -> Layout:
+    """Create and prepare the `Layout` for the way in which the model is distributed."""
     layout_class = Layout
     if (engine := engine_of(model)) is not None:
         layout_class, model, optimizers, scaler = ZeroLayout, engine, [engine.optimizer], None
@@ -40,7 +42,7 @@ def choose_layout(
 
 
 class UnreadableLayout(Layout):
-    """Stands in when the shards cannot be found, so that times, loss and activations are still measured."""
+    """Replaces a layout that cannot find its shards, so that times, loss and activations are still measured."""
 
     holds_whole_tensors = False
 

@@ -1,4 +1,4 @@
-"""A model that every rank holds whole, under DistributedDataParallel."""
+"""The layout of a model under DistributedDataParallel."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from .layout import Layout, modules_of_class
 
 
 class DdpLayout(Layout):
+    """Every rank holds the whole model, under `DistributedDataParallel` or the composable ``replicate()``."""
+
     why_comm_untimed = None
 
     def prepare(self) -> None:
@@ -28,7 +30,7 @@ class DdpLayout(Layout):
             return None
         total = 0
         for ddp in self.ddp:
-            if not ddp.gradient_as_bucket_view:  # or the gradients are the buckets, and are counted already
+            if not ddp.gradient_as_bucket_view:  # otherwise the buckets are already counted, as gradients
                 data = ddp._get_ddp_logging_data()
                 sizes = data.get("rebuilt_bucket_sizes") or data["bucket_sizes"]
                 total += sum(int(size) for size in sizes.split(","))

@@ -1,4 +1,4 @@
-"""A model whose parameters are DTensors or FSDP1's flat shards, in whole or in part."""
+"""The layout of a model under FSDP1, FSDP2 or tensor parallelism."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ _TENSOR_PARALLEL_DIM_NAMES = ("tp", "tensor_parallel")
 
 
 class FsdpLayout(Layout):
-    """Each shard's share is one over the number of ranks that hold the same elements."""
+    """Some or all parameters are DTensors, or parts of FSDP1's flat parameters.
+
+    Each shard's share is one over the number of ranks that hold the same elements.
+    """
 
     holds_whole_tensors = False
     why_comm_untimed = "FSDP and tensor parallelism communicate where it cannot be seen without a profiler."
@@ -26,9 +29,9 @@ class FsdpLayout(Layout):
         handles = (wrapper._handle for wrapper in modules_of_class(self.model, "FullyShardedDataParallel"))
         self._handles = [handle for handle in handles if handle is not None]
         self._fsdp2_modules = modules_of_class(self.model, "FSDPModule")
-        self._shares: dict[int, float] = {}
-        self._names_in_flat: dict[int, list[str]] = {}  # of the parameters inside each flat one
-        self._sharded_parameters: list[torch.Tensor] = []
+        self._shares: dict[int, float] = {}  # by id, for FSDP1's flat and original parameters
+        self._names_in_flat: dict[int, list[str]] = {}  # a flat parameter's id → its original parameters' names
+        self._sharded_parameters: list[torch.Tensor] = []  # FSDP2's
         module_names = {id(unwrap_model(module)): name for name, (module, _) in self.layers.modules.items()}
         for handle in self._handles:
             flat = handle.flat_param
@@ -64,7 +67,7 @@ class FsdpLayout(Layout):
         return math.prod(mesh.size(index) for index, name in enumerate(names) if name in _TENSOR_PARALLEL_DIM_NAMES)
 
     def device(self) -> torch.device:
-        """With CPU offload the parameters do not tell."""
+        """The compute device of FSDP or of the mesh. With CPU offload, the parameters are on another device."""
         if self._handles:
             return _with_index(self._handles[0].device)
         meshes = (each.device_mesh for each in self.parameters() if is_a(each, "DTensor"))  # type: ignore[attr-defined]
@@ -86,6 +89,7 @@ class FsdpLayout(Layout):
         )
 
     def _local_shards(self, parameter: torch.Tensor, tensor: Any) -> Iterator[Shard]:
+        """This rank's part of a parameter or its gradient. A flat parameter gives a shard for each original one."""
         if id(parameter) in self._names_in_flat:
             infos = parameter._shard_param_infos  # type: ignore[attr-defined]
             for name, info in zip(self._names_in_flat[id(parameter)], infos, strict=True):
@@ -111,6 +115,7 @@ class FsdpLayout(Layout):
         return sizes + [(each.numel(), each.requires_grad) for each in rest if id(each) not in self._shares]
 
     def _parameters_are_gathered(self) -> bool:
+        """Whether FSDP2's modules currently hold gathered parameters in place of the sharded ones."""
         current = {id(each) for each in self.model.parameters()}
         return any(id(each) not in current for each in self._sharded_parameters)
 
@@ -138,4 +143,5 @@ class FsdpLayout(Layout):
 
 
 def _with_index(device: torch.device) -> torch.device:
+    """Resolve a plain ``cuda`` to the current GPU."""
     return torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device

@@ -1,4 +1,4 @@
-"""A model that this process holds whole, and what every layout answers."""
+"""`Layout`: the interface through which probes find a job's tensors, and its implementation for one process."""
 
 from __future__ import annotations
 
@@ -17,16 +17,17 @@ from .shards import Shard, Shards
 
 
 def _initialized(parameters: list[Any]) -> list[torch.Tensor]:
-    """Without those of lazy modules that have yet to run."""
+    """The parameters, without those of lazy modules that have not run yet."""
     return [parameter for parameter in parameters if not nn.parameter.is_lazy(parameter)]
 
 
 def modules_of_class(model: nn.Module, *class_names: str) -> list[Any]:
+    """The modules in the model that are instances of a class with one of these names."""
     return [module for module in model.modules() if any(is_a(module, name) for name in class_names)]
 
 
 def _optimizer_state(optimizer: Any) -> list[torch.Tensor]:
-    """The tensors in its state, which is usually one flat dict of them for each parameter."""
+    """The tensors in an optimizer's state, which is usually one flat dict of tensors for each parameter."""
     state = optimizer.state
     if isinstance(state, dict) and set(map(type, state.values())) <= {dict}:
         values = [value for each in state.values() for value in each.values()]
@@ -36,11 +37,12 @@ def _optimizer_state(optimizer: Any) -> list[torch.Tensor]:
 
 
 class Layout:
-    """Finds the tensors of a model and its optimizers, which are known by their place in ``optimizers``."""
+    """Finds the tensors of a model and its optimizers. Methods take an optimizer as its index in ``optimizers``.
 
-    holds_whole_tensors = (
-        True  # whether this rank's shards are the whole tensors; if not, the ranks' sums of squares add up
-    )
+    This class serves a model that one process holds whole. Subclasses serve DDP, FSDP and DeepSpeed.
+    """
+
+    holds_whole_tensors = True  # if not, a norm comes from adding up the ranks' sums of squares
     why_unreadable: str | None = None  # why weights and gradients cannot be read
     why_comm_untimed: str | None = "No communication between ranks was found to time."
     batch_replicas = 1  # how many ranks work on the same batch
@@ -56,25 +58,25 @@ class Layout:
         self.use_scaler(scaler)
 
     def prepare(self) -> None:
-        """Look the model over, once."""
+        """Inspect the model, once. An `AttributeError` means that a library's private state has changed."""
         if self.world_size > 1:
             self.why_unreadable = (
                 "The model is not under DDP, FSDP or DeepSpeed, so its gradients are not averaged over ranks."
             )
 
     def hook(self, patcher: MethodPatcher, guarded: Callable[..., None]) -> None:
-        """Wrap whatever must be seen as it happens. ``guarded(work)`` runs our code there."""
+        """Patch any methods whose calls the layout must see. A patch runs our code through ``guarded(function)``."""
 
     def describe(self) -> dict[str, Any] | None:
-        """For ``run.meta["sharding"]``."""
+        """The value of ``run.meta["sharding"]``, or None if the model is not distributed."""
         return None
 
     def mixed_precision(self) -> tuple[torch.dtype | None, torch.dtype | None]:
-        """What the layout casts weights to for compute, and sums gradients in, where it chooses those."""
+        """The dtypes in which the library computes and accumulates gradients. Each is None unless it sets one."""
         return None, None
 
     def bucket_elements(self) -> int | None:
-        """The size that the job has set for a bucket of gradients."""
+        """The configured size of a bucket for reducing gradients."""
         return None
 
     @property
@@ -111,11 +113,11 @@ class Layout:
         return _initialized(list(self.model.parameters()))
 
     def sizes(self) -> list[tuple[int, bool]]:
-        """Each parameter's whole number of elements, and whether it trains."""
+        """Each parameter's number of elements before sharding, and whether the parameter is trainable."""
         return [(parameter.numel(), parameter.requires_grad) for parameter in self.parameters()]
 
     def trainable(self, optimizer: int) -> list[torch.Tensor]:
-        """The parameters that an optimizer updates. One that two share goes to the first."""
+        """The parameters that an optimizer updates. A parameter in several optimizers belongs to the first."""
         in_earlier_optimizers = {id(each) for index in range(optimizer) for each in self._optimizer_parameters(index)}
         listed = _initialized(self._optimizer_parameters(optimizer))
         return list(
@@ -129,20 +131,24 @@ class Layout:
         return listed
 
     def shard(self, parameter: torch.Tensor, tensor: torch.Tensor, share: float = 1.0) -> Shard:
+        """Label this rank's part of a parameter, or of its gradient, with the parameter's layer and name."""
         return Shard(self.layers.owner(parameter), tensor, share, self.layers.name_of(parameter))
 
     def weights(self, optimizer: int) -> Shards:
+        """This rank's shards of the weights that an optimizer updates."""
         parameters = [] if self.why_unreadable else self.trainable(optimizer)
         owners, names = list(map(self.layers.owner, parameters)), list(map(self.layers.name_of, parameters))
         return Shards(owners, parameters, [1.0] * len(parameters), names)
 
     def gradients(self, optimizer: int) -> Shards:
+        """This rank's shards of the gradients of those weights. A parameter without a gradient is left out."""
         weights = self.weights(optimizer)
         gradients = list(map(GRADIENT, weights.tensors))
         shards = Shards(weights.layers, gradients, weights.shares, weights.names)
         return shards.select([gradient is not None for gradient in gradients])
 
     def learning_rate(self) -> float | torch.Tensor | None:
+        """The rate of the first optimizer's first parameter group."""
         rate: float | torch.Tensor | None = self.optimizers[0].param_groups[0].get("lr")
         return rate
 
@@ -155,11 +161,11 @@ class Layout:
         return None
 
     def overflows(self) -> Sequence[float | torch.Tensor]:
-        """Flags, any of which means that the loss scaler skipped the step that is ending."""
+        """Flags, any of which is nonzero if the loss scaler skipped the update of the step that is ending."""
         return self.scaler.overflows() if self.scaler else ()
 
     def state_tensors(self) -> Iterator[tuple[str, list[torch.Tensor]]]:
-        """The tensors of training state, by category. A storage counts for the first that names it."""
+        """The tensors of training state, by category. A shared storage belongs to the first category that has it."""
         parameters = self.parameters()
         for index in range(len(self.optimizers)):
             parameters += _initialized(self._optimizer_parameters(index))
@@ -174,7 +180,7 @@ class Layout:
             yield "optimizer", _optimizer_state(local)
 
     def bucket_bytes(self) -> int | None:
-        """The most that buffers for reducing gradients have held since this was last asked."""
+        """The peak bytes of the buffers for reducing gradients, since the previous call."""
         return None
 
     def bucket_flush_methods(self) -> list[tuple[Any, str]]:

@@ -1,4 +1,4 @@
-"""Reads a `GradScaler` without the waits for the device that its public methods make."""
+"""Reads a `GradScaler` without its public methods, which wait for the device."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Scaler:
         return state is not None and state["stage"].name == "STEPPED"
 
     def overflows(self) -> list[torch.Tensor]:
-        """Flags, any of which means that the step's update was skipped. Call this once, at the step's end."""
+        """Flags, any of which is nonzero if the step's update was skipped. Call this once, at the step's end."""
         states, current = self._states, scaler_states(self._scaler)
         self._states = {} if current is states else current
         return [flag.clone() for state in states.values() for flag in state["found_inf_per_device"].values()]

@@ -16,15 +16,17 @@ def full_shape(parameter: torch.Tensor) -> torch.Size:
 
 
 class Shard(NamedTuple):
+    """This rank's part of one parameter or gradient. Without sharding it is the whole tensor."""
+
     layer: str
     tensor: torch.Tensor
-    share: float = 1.0  # what its sum of squares is multiplied by, to count for the whole
-    name: str = ""  # the parameter's, in the bare model
+    share: float = 1.0  # multiplies its sum of squares, so that elements on several ranks count once in the total
+    name: str = ""  # the parameter's name in the unwrapped model
 
 
 @dataclass(slots=True)
 class Shards:
-    """Many of them by column, so that a model's worth takes no Python loop to make or to read."""
+    """A list of `Shard`, stored as one sequence for each field, so that the tensors can go straight to a fused call."""
 
     layers: Sequence[str] = ()
     tensors: Sequence[torch.Tensor] = ()
@@ -42,6 +44,7 @@ class Shards:
         return map(Shard, self.layers, self.tensors, self.shares, self.names)
 
     def select(self, keep: Sequence[bool]) -> Shards:
+        """The shards for which ``keep`` is true."""
         if all(keep):
             return self
         columns: list[Sequence[Any]] = [self.layers, self.tensors, self.shares, self.names]

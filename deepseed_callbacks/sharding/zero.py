@@ -1,4 +1,4 @@
-"""A model inside a DeepSpeed engine."""
+"""The layout of a model inside a DeepSpeed engine."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ def update_method(engine: Any) -> str | None:
 
 
 class ZeroLayout(Layout):
-    """``model`` is the engine. Its gradients are right only as the engine begins its step."""
+    """A DeepSpeed engine at any ZeRO stage. ``model`` is the engine.
+
+    The gradients are complete and reduced only at the moment when the engine begins its optimizer step.
+    """
 
     def prepare(self) -> None:
         engine: Any = self.model
@@ -92,7 +95,7 @@ class ZeroLayout(Layout):
         return [float(self._zero.overflow)] if self._engine_scales_loss() else super().overflows()
 
     def total_norm(self) -> Any:
-        """What the engine has computed for its clipping, if anything."""
+        """The global gradient norm that the engine has computed for clipping, or None."""
         return None if self.why_unreadable or self.scaler else self.engine.get_global_grad_norm()
 
     def sizes(self) -> list[tuple[int, bool]]:
@@ -107,7 +110,7 @@ class ZeroLayout(Layout):
             "parameters": [*parameters, *(getattr(each, "ds_tensor", None) for each in parameters)],
             "optimizer": [getattr(zero, "optimizer", zero).state],
             "gradients": [*(each.grad for each in parameters), *(getattr(p, "grad_accum", None) for p in parameters)],
-            "staging": [],
+            "staging": [],  # buffers for copies to and from an offloaded optimizer, reported as its state
         }
         for category, names in partitions.required_attributes.items():
             by_category[category] += [getattr(zero, name) for name in names]
@@ -124,7 +127,7 @@ class ZeroLayout(Layout):
             return original(*args)
 
         self._can_measure_buckets = self._stage == 3 or hasattr(self._zero, "_release_ipg_buffers")
-        if self._stage in (1, 2) and self._can_measure_buckets:  # they hold their buckets only during backward
+        if self._stage in (1, 2) and self._can_measure_buckets:  # these stages free their buckets after backward
             patcher.wrap(self._zero, "_release_ipg_buffers", release)
 
     def _measure_buckets(self) -> None:

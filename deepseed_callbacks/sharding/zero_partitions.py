@@ -11,29 +11,28 @@ from typing import Any, ClassVar
 import torch
 
 AttributesByCategory = dict[str, Sequence[str]]
-ParameterParts = Iterator[
-    tuple[torch.Tensor, torch.Tensor]
-]  # a parameter, and this rank's part of something of its shape
+ParameterParts = Iterator[tuple[torch.Tensor, torch.Tensor]]  # a parameter, and this rank's part of it or its gradient
 
 
 class Partitions:
-    """ZeRO-0 in fp32: the user's own optimizer."""
+    """Reads one class of DeepSpeed optimizer. This base class is for ZeRO-0 in fp32: the user's own optimizer."""
 
-    required_attributes: ClassVar[AttributesByCategory] = {}  # category → the optimizer's attributes that hold it
-    optional_attributes: ClassVar[AttributesByCategory] = {}  # the same, for those that only some settings create
+    required_attributes: ClassVar[AttributesByCategory] = {}  # memory category → the optimizer's attributes for it
+    optional_attributes: ClassVar[AttributesByCategory] = {}  # those that only some settings create
 
     def __init__(self, optimizer: Any) -> None:
         self.zero = optimizer
 
     @property
     def ranks(self) -> int:
-        """How many ranks share out the elements."""
+        """How many ranks the elements are partitioned over."""
         return 1
 
     def parameters(self) -> Iterable[torch.Tensor]:
         return (each for group in self.zero.param_groups for each in group["params"] if each.requires_grad)
 
     def weights(self) -> ParameterParts:
+        """This rank's part of each trainable parameter, from the master weights if there are any."""
         return ((parameter, parameter) for parameter in self.parameters())
 
     def gradients(self) -> ParameterParts:
@@ -43,11 +42,12 @@ class Partitions:
         return float(self.zero.loss_scale)
 
     def buckets(self) -> list[Any]:
+        """The buffers that the optimizer currently holds for reducing gradients."""
         return []
 
 
 def _split_partition(parameters: Iterable[torch.Tensor], partition: torch.Tensor, start: int) -> ParameterParts:
-    """The parameters' parts in a partition, from element ``start`` on, of their concatenation."""
+    """Split a flat partition by parameter. It begins at element ``start`` of the parameters' concatenation."""
     offset = -start
     for parameter in parameters:
         begin, offset = max(offset, 0), offset + parameter.numel()
@@ -56,7 +56,7 @@ def _split_partition(parameters: Iterable[torch.Tensor], partition: torch.Tensor
 
 
 class UnfusedPartitions(Partitions):
-    """ZeRO-0 in 16 bits, with a master for each parameter."""
+    """ZeRO-0 in 16 bits, with an fp32 master weight for each parameter."""
 
     required_attributes: ClassVar[AttributesByCategory] = {"optimizer": ["fp32_groups"]}
 
@@ -72,7 +72,7 @@ class UnfusedPartitions(Partitions):
 
 
 class FusedPartitions(UnfusedPartitions):
-    """ZeRO-0 in 16 bits, with one flat master for each group."""
+    """ZeRO-0 in 16 bits, with one flat tensor of fp32 master weights for each parameter group."""
 
     required_attributes: ClassVar[AttributesByCategory] = {
         "parameters": ["fp16_groups_flat"],
@@ -109,7 +109,11 @@ class Bf16Partitions(Partitions):
 
 
 class Stage1And2Partitions(Partitions):
-    """`safe_get_full_grad` would gather, and under ``round_robin_gradients`` it gives other layers' gradients."""
+    """ZeRO-1 and ZeRO-2.
+
+    DeepSpeed's public `safe_get_full_grad` is not used: it runs a collective, and under ``round_robin_gradients`` it
+    returns other layers' gradients.
+    """
 
     required_attributes: ClassVar[AttributesByCategory] = {
         "parameters": ["bit16_groups_flat"],
@@ -130,7 +134,7 @@ class Stage1And2Partitions(Partitions):
         return int(self.zero.real_dp_process_group[0].size())
 
     def _partition_slices(self, group: int) -> Iterator[tuple[torch.Tensor, slice]]:
-        """Each parameter's place in this rank's flat partition."""
+        """Each parameter's slice of this rank's flat partition."""
         zero = self.zero
         rank = zero.real_dp_process_group[group].rank()
         for parameter in zero.params_in_partition[group]:
@@ -146,7 +150,7 @@ class Stage1And2Partitions(Partitions):
     def gradients(self) -> ParameterParts:
         zero = self.zero
         if zero.cpu_offload:
-            zero._wait_for_offload_copies()  # the step begins with this wait, so it adds none
+            zero._wait_for_offload_copies()  # DeepSpeed's step begins with this wait, so it costs no extra time
         for group, masters in enumerate(zero.single_partition_of_fp32_groups):
             spans = [(parameter, span) for parameter, span in self._partition_slices(group) if span.stop > span.start]
             if zero.cpu_offload:
@@ -163,7 +167,10 @@ class Stage1And2Partitions(Partitions):
 
 
 class Stage3Partitions(Stage1And2Partitions):
-    """`safe_get_local_grad` would make an fp32 copy of each shard, on the device."""
+    """ZeRO-3.
+
+    DeepSpeed's public `safe_get_local_grad` is not used: it makes an fp32 copy of each shard on the device.
+    """
 
     required_attributes: ClassVar[AttributesByCategory] = {
         "parameters": ["fp16_partitioned_groups_flat"],
@@ -177,7 +184,7 @@ class Stage3Partitions(Stage1And2Partitions):
         return int(self.zero.dp_process_group.size())
 
     def _shards(self) -> Iterator[tuple[Any, torch.Tensor, slice]]:
-        """Each parameter, its sub-group's flat master, and its place there without the padding."""
+        """Each parameter, its sub-group's flat master weights, and the parameter's slice of them without padding."""
         zero = self.zero
         if zero.swap_optimizer:
             raise NotImplementedError("the optimizer's state is on NVMe")

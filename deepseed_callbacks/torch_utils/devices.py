@@ -1,4 +1,4 @@
-"""Clocks and copies that never make the training thread wait for a device."""
+"""Timing events and device-to-host copies that do not make the training thread wait for a device."""
 
 from __future__ import annotations
 
@@ -15,9 +15,12 @@ TimingEvent = Any  # a point on one device's clock, meaningful only to that devi
 
 
 class Device:
-    """The CPU, whose work is done when the call returns."""
+    """The interface of a device, and its implementation for the CPU, whose work is done when a call returns.
 
-    times_phases = True
+    ``record_event()`` returns a `TimingEvent` for the point after all work that has been queued so far.
+    """
+
+    times_phases = True  # whether the time between two events is a measure of the device's work
     is_async = False  # whether calls return before their work is done
 
     def __init__(self, where: torch.device, clock: Clock) -> None:
@@ -26,31 +29,32 @@ class Device:
         self.record_event: Callable[[], TimingEvent] = clock
 
     def has_passed(self, event: TimingEvent) -> bool:
-        """Whether the device has done all that was asked of it before ``mark``."""
+        """Whether the device has finished all work that was queued before the event."""
         return True
 
     def elapsed_ms(self, start: TimingEvent, end: TimingEvent) -> float:
-        """The time between two marks, both reached."""
+        """The time between two events, both of which must have passed."""
         return float(end - start) * 1000
 
     def start_copy_to_host(self, packed: torch.Tensor) -> torch.Tensor:
-        """Start a copy to the host. The result may be read once a later mark is reached."""
+        """Start a copy to the host. The result may be read once an event recorded after this call has passed."""
         return packed
 
     def is_capturing_graph(self) -> bool:
-        """Whether a device graph is being recorded, which any call of ours could spoil."""
+        """Whether a CUDA graph is being captured. Any torch call of ours could then break the capture."""
         return False
 
     def allocator(self) -> tuple[int, int, int] | None:
-        """Bytes allocated, reserved, and allocated at the peak."""
+        """The bytes allocated, reserved, and allocated at the peak. None if the device has no such statistics."""
         return None
 
     def describe(self) -> dict[str, Any]:
+        """The device's entries in ``run.meta["hardware"]``."""
         return {"device": str(self.where), "name": host_name(), "memory_bytes": host_memory_bytes()}
 
 
 class UntimedDevice(Device):
-    """An accelerator whose events we do not use, such as Apple's. Reading its values waits for it, once a step."""
+    """An accelerator whose events are not used, such as Apple's MPS. Reading its values waits for it, once a step."""
 
     times_phases = False
 
@@ -115,17 +119,19 @@ class CudaDevice(Device):
 
 
 class Machine:
-    """The clock and the devices. Tests pass in one of their own."""
+    """The clock and the devices. Tests pass in a `Machine` with a simulated clock or GPU."""
 
     def __init__(self, clock: Clock = time.perf_counter) -> None:
         self.clock = clock
         self._devices: dict[torch.device, Device] = {}
 
     def device(self, where: torch.device) -> Device:
+        """The `Device` for a torch device. Each call with the same argument returns the same object."""
         if where not in self._devices:
             self._devices[where] = self.open(where)
         return self._devices[where]
 
     def open(self, where: torch.device) -> Device:
+        """Create a `Device`. Subclasses override this to simulate one."""
         kind = {"cpu": Device, "cuda": CudaDevice}.get(where.type, UntimedDevice)
         return kind(where, self.clock)

@@ -1,4 +1,4 @@
-"""Finding a model's layers."""
+"""Divides a model into the layers that metrics are reported for."""
 
 from __future__ import annotations
 
@@ -13,18 +13,24 @@ from ..core.suggest import suggest
 from .compat import FLAT_PARAMETER
 from .wrappers import children, descendants, is_a, unwrap_model
 
-_BLOCK_LIST_NAMES = ("layers", "blocks", "resnets")
+_BLOCK_LIST_NAMES = ("layers", "blocks", "resnets")  # the attributes under which a stage keeps its blocks
 
 
 @dataclass(frozen=True, eq=False)
 class Layer:
+    """A module, or a parameter outside every such module, that metrics are reported for."""
+
     name: str
     module: nn.Module | None  # None for a parameter that stands alone, such as a position embedding
     compiled: bool = False  # inside a compiled region, where hooks must not go
 
 
 class LayerMap:
-    """A model's layers in model order, and the layer that each parameter belongs to."""
+    """A model's layers in model order, and the layer that each parameter belongs to.
+
+    The layers are the modules that match ``patterns``, or else are found from the model's structure. Names leave out
+    the prefixes that wrappers add. ``modules`` maps every module's name to the module and whether it is compiled.
+    """
 
     def __init__(self, model: nn.Module, patterns: Sequence[str] | None = None) -> None:
         self.model = model
@@ -55,27 +61,31 @@ class LayerMap:
                 self._parameter_names.setdefault(id(parameter), f"{name}.{own_name}" if name else own_name)
 
     def add_parameter_alias(self, parameter: nn.Parameter, name: str) -> None:
-        """Take in a parameter that stands for the one of this name, as FSDP2's shards do."""
+        """Register a parameter that stands in for the model's parameter of this name, as FSDP2's shards do."""
         self._parameters.append(parameter)
         self._parameter_names.setdefault(id(parameter), name)
         self._owners.setdefault(id(parameter), self.holding(name))
 
     def name_of(self, parameter: object) -> str:
+        """The parameter's name, or an empty string if the parameter is not the model's."""
         return self._parameter_names.get(id(parameter), "")
 
     def owner(self, parameter: object) -> str:
-        """The first layer that holds the parameter."""
+        """The name of the first layer that holds the parameter, or `OUTSIDE`."""
         return self._owners.get(id(parameter), OUTSIDE)
 
     def holding(self, name: str) -> str:
-        """The layer that is, or contains, the module or parameter of this bare name."""
+        """The name of the layer that is, or contains, the module or parameter of this name, or `OUTSIDE`."""
         while name and name not in self._name_set:
             name = name.rpartition(".")[0]
         whole_model = self.layers and self.layers[0].module is self.model
         return name or (self.layers[0].name if whole_model else OUTSIDE)
 
     def match(self, patterns: Sequence[str], option: str) -> list[tuple[str, nn.Module]]:
-        """The modules that match a pattern, leaving out those inside another match."""
+        """The modules that match a pattern, without those inside another match.
+
+        Raises `ValueError`, naming ``option``, for a pattern that matches nothing.
+        """
         names = [name for name in self.modules if name]
         for pattern in patterns:
             if not any(fnmatchcase(name, pattern) for name in names):
@@ -91,13 +101,14 @@ class LayerMap:
 
 
 def has_forward(module: nn.Module) -> bool:
+    """Whether the module can be called, unlike a container such as `nn.ModuleList`."""
     if is_a(module, "ScriptModule"):
         return hasattr(module, "forward")
     return type(unwrap_model(module)).forward is not nn.Module.forward or "forward" in vars(module)
 
 
 def _expand_containers(modules: list[tuple[str, nn.Module]]) -> Iterator[tuple[str, nn.Module | nn.Parameter]]:
-    """A container is never called, so its children stand in for it."""
+    """Replace each container with its children, since a container is never called."""
     for name, module in modules:
         if has_forward(module) or not children(module):
             yield name, module
@@ -106,6 +117,7 @@ def _expand_containers(modules: list[tuple[str, nn.Module]]) -> Iterator[tuple[s
 
 
 def _is_stack(module: nn.Module) -> bool:
+    """Whether the module is a sequence of modules: a `ModuleList`, a `Sequential` or a numbered `ModuleDict`."""
     module = unwrap_model(module)
     if isinstance(module, nn.ModuleDict):
         return len(module) > 0 and all(key.isdigit() for key in module)
@@ -120,13 +132,13 @@ def _has_parameters(module: nn.Module) -> bool:
 
 
 def _is_stack_of_blocks(module: nn.Module) -> bool:
-    """Whether it holds modules of one class, each made of smaller ones."""
+    """Whether the module is a stack whose members are of one class, and have children themselves."""
     blocks = [unwrap_model(child) for _, child in children(module)]
     return _is_stack(module) and len({type(block) for block in blocks}) == 1 and all(map(children, blocks))
 
 
 def _is_stage(module: nn.Module) -> bool:
-    """Whether a stack's member is itself a run of blocks, as in ResNet and Swin."""
+    """Whether a stack's member is itself a stack of blocks or holds one, as in ResNet and Swin."""
     return _is_stack_of_blocks(module) or any(
         name in _BLOCK_LIST_NAMES and _is_stack_of_blocks(child) for name, child in children(module)
     )
@@ -143,7 +155,7 @@ def _is_backbone(module: nn.Module, stack: nn.Module) -> bool:
 
 
 def _find_layers(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module | nn.Parameter]]:
-    """The layers inside a module that is not one itself."""
+    """The layers inside a module that is not a layer itself. A model without children is its own only layer."""
     if not name and not children(module):
         yield name, module
         return

@@ -14,11 +14,12 @@ from torch.linalg import vector_norm
 
 from . import compat
 
-# The CPU's norm adds in fp32 along a few lanes: 0.2% off on 33M elements. Norms of rows are exact to 1e-7.
+# On a CPU, torch's norm accumulates in a few fp32 sums, and is 0.2% off on 33M elements. So a large tensor is first
+# reduced to the norms of its rows, which are exact to 1e-7. These sizes are in elements.
 _CPU_ROW = 2048
 _CPU_SHORTEST_ROW = 64
-_CPU_LARGEST_PRECISE = 8192  # twice as many equal values come out 1e-5 off
-_CPU_LARGEST_ROUGH = 1 << 16  # so many come out 6e-5 off if they are equal, and 1e-6 if they are random
+_CPU_LARGEST_PRECISE = 8192  # reduced directly; the norm of twice as many equal values is 1e-5 off
+_CPU_LARGEST_ROUGH = 1 << 16  # the norm of this many is 6e-5 off if they are equal, and 1e-6 if they are random
 _PLAIN = {Tensor, torch.nn.Parameter}
 GRADIENT = attrgetter("grad")  # for `map`, which is quicker than a Python loop
 
@@ -37,7 +38,7 @@ def tensors_in(value: Any, depth: int = 4) -> list[torch.Tensor]:
 
 
 def first_tensor(value: Any, test: Callable[[Tensor], object] = lambda tensor: True, depth: int = 4) -> Tensor | None:
-    """The first of `tensors_in` that passes the test, without a look at the rest, which may be long."""
+    """The first of `tensors_in` that passes the test. The rest of the value, which may be long, is not visited."""
     if isinstance(value, Tensor):
         return value if test(value) else None
     for item in _items(value) if depth else ():
@@ -47,6 +48,7 @@ def first_tensor(value: Any, test: Callable[[Tensor], object] = lambda tensor: T
 
 
 def _items(value: Any) -> Iterable[Any]:
+    """The values in a tuple, list, mapping or dataclass. Any other object has none."""
     if value is None:
         return ()
     if isinstance(value, (tuple, list)):
@@ -59,7 +61,7 @@ def _items(value: Any) -> Iterable[Any]:
 
 
 def main_output(output: Any) -> torch.Tensor | None:
-    """A module's first floating-point output, detached, if it is an ordinary dense one."""
+    """A module's first floating-point output, detached. None unless that is an ordinary, non-empty dense tensor."""
     tensor = first_tensor(output, Tensor.is_floating_point)
     if tensor is None:
         return None
@@ -84,7 +86,7 @@ def real_values(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _partial_norms(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """A short tensor with the same L2 norm as a long one on the CPU."""
+    """Reduce a large CPU tensor to the norms of its rows: a small tensor with the same L2 norm."""
     if _CPU_SHORTEST_ROW <= tensor.shape[-1] <= _CPU_ROW and tensor.is_contiguous():
         rows = vector_norm(tensor, 2, -1, dtype=dtype)
     else:
@@ -97,9 +99,9 @@ def _partial_norms(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def norms(tensors: Sequence[torch.Tensor], rough: bool = False) -> torch.Tensor:
-    """The L2 norm of each tensor, taken in at least fp32 by one fused call. They share a device and a dtype.
+    """The L2 norm of each tensor, taken in at least fp32 by one fused call. The tensors share a device and a dtype.
 
-    On a CPU five digits are right at the least, or four if ``rough``, which takes about half as long.
+    On a CPU at least five digits are right, or four if ``rough``, which takes about half as long.
     """
     dtype = torch.promote_types(tensors[0].dtype, torch.float32)
     with torch.no_grad():
@@ -110,7 +112,7 @@ def norms(tensors: Sequence[torch.Tensor], rough: bool = False) -> torch.Tensor:
 
 
 def norm(tensor: torch.Tensor) -> torch.Tensor:
-    """A rough one of `norms`, for one detached real tensor."""
+    """The L2 norm of one detached real tensor, as accurate as `norms` with ``rough=True``."""
     dtype = torch.float64 if tensor.dtype is torch.float64 else torch.float32
     if tensor.is_cpu and tensor.numel() > _CPU_LARGEST_ROUGH:
         tensor = _partial_norms(tensor, dtype)
@@ -119,7 +121,7 @@ def norm(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def storages(tensors: Sequence[torch.Tensor]) -> set[torch.UntypedStorage]:
-    """The storages behind the tensors, each once. Holding the result keeps their memory."""
+    """The distinct storages behind the tensors. Holding the result keeps their memory allocated."""
     if set(map(type, tensors)) <= _PLAIN:
         with suppress(RuntimeError):  # a sparse one has no storage of its own
             return set(map(Tensor.untyped_storage, tensors))
@@ -127,10 +129,12 @@ def storages(tensors: Sequence[torch.Tensor]) -> set[torch.UntypedStorage]:
 
 
 def size_of(storage_set: Iterable[torch.UntypedStorage]) -> int:
+    """The total bytes of the storages."""
     return sum(map(torch.UntypedStorage.nbytes, storage_set))
 
 
 def _dense_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The plain strided tensors that hold the data of a wrapper or sparse tensor, or else the tensor itself."""
     if hasattr(tensor, "__tensor_flatten__"):  # a wrapper such as DTensor, or a quantized weight
         parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
     elif tensor.is_sparse:

@@ -1,4 +1,4 @@
-"""Seeing through what frameworks wrap around a model, without importing them."""
+"""Unwraps the modules that frameworks put around a model, without importing those frameworks."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from torch import nn
 
 from . import compat
 
+# A wrapper's class name → the attribute that holds the module it wraps.
 _WRAPPED_ATTRIBUTE = {
     **compat.WRAPPED_CHILD,
     "DistributedDataParallel": "module",
@@ -38,7 +39,7 @@ def _inner_attributes(cls: type) -> tuple[str, ...]:
 
 
 def wrapper_chain(module: nn.Module) -> list[nn.Module]:
-    """The module and each one it wraps in turn, down to the bare one."""
+    """The module and each module that it wraps in turn, ending with the unwrapped one."""
     cls: type = type(module)
     for attribute in _inner_attributes(cls):
         if (inner := dict(module.named_children()).get(attribute)) is not None:
@@ -47,11 +48,12 @@ def wrapper_chain(module: nn.Module) -> list[nn.Module]:
 
 
 def unwrap_model(module: nn.Module) -> nn.Module:
+    """The module inside any wrappers, such as DDP, FSDP, DeepSpeed, PEFT and `torch.compile`."""
     return wrapper_chain(module)[-1]
 
 
 def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    """The bare module's children, then what the wrappers add, such as PEFT's prompt encoder."""
+    """The unwrapped module's children, then those that its wrappers add, such as PEFT's prompt encoder."""
     wrappers = wrapper_chain(module)
     return [
         (name, child)
@@ -62,7 +64,10 @@ def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
 
 
 def hugging_face_model(model: nn.Module) -> nn.Module:
-    """The Hugging Face model that this one is, or is a thin shell around, as a LightningModule often is."""
+    """The Hugging Face model that ``model`` is, or that holds all its weights, as in many a LightningModule.
+
+    If there is no such model, the result is a module without a ``config``.
+    """
     module = unwrap_model(model)
     if hasattr(module, "config"):
         return module
@@ -77,7 +82,7 @@ def compiles_itself(module: nn.Module) -> bool:
 
 
 def descendants(module: nn.Module, name: str = "", compiled: bool = False) -> Iterator[tuple[str, nn.Module, bool]]:
-    """Each module with its bare name, and whether its hooks would be inside a compiled region."""
+    """Each module's name without wrapper prefixes, the module, and whether its hooks would be in a compiled region."""
     compiled = compiled or compiles_itself(module) or is_a(module, "ScriptModule")
     yield name, module, compiled
     compiled = compiled or any(is_a(each, "OptimizedModule") or compiles_itself(each) for each in wrapper_chain(module))
