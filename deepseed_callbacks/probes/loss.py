@@ -73,6 +73,9 @@ class Loss(Probe):
                 self._token_count = batch.tokens(step)
 
     def micro_batch_failed(self, step: Step) -> None:
+        self._clear_counts()
+
+    def _clear_counts(self) -> None:
         self._label_count = self._uncounted_labels = self._token_count = self._rows = None
 
     def micro_batch_end(self, step: Step, result: MicroBatchResult, last: bool) -> None:
@@ -82,7 +85,7 @@ class Loss(Probe):
             self._losses.append((step.read_later(result.loss), self._weight(step, result) if needs_weight else None))
             self._has_needed_weight |= needs_weight
             self._count_labels_early = self._has_needed_weight
-        self.micro_batch_failed(step)
+        self._clear_counts()
 
     def _weight(self, step: Step, result: MicroBatchResult) -> Amount:
         """The count that this micro-batch's loss is a mean over, from the best source that is available."""

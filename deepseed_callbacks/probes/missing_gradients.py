@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from itertools import compress
 from typing import Any
-
-from torch import Tensor
 
 from ..core.rank_metrics import RankMetrics
 from ..core.signals import ParametersWithoutGradient
@@ -82,8 +79,7 @@ class MissingGradients(Probe):
         gradients = layout.gradients(optimizer)
         if not gradients and type(layout) is not Layout:
             return  # a distributed engine may keep the gradients where they cannot be read
-        weights = layout.weights(optimizer)
-        layers = dict(compress(zip(weights.names, weights.layers, strict=True), map(Tensor.numel, weights.tensors)))
+        layers = {shard.name: shard.layer for shard in layout.weights(optimizer) if shard.tensor.numel()}
         layers.pop("", None)  # parameters outside the model have no name
         if not step.deep:
             layers = {name: layers[name] for name in self._suspects if name in layers}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -12,15 +11,14 @@ from ..instrument.step import DeferredValue, Step
 from ..sharding.shards import Shard, Shards
 from ..torch_utils.tensors import norms, real_values
 
-_KIND = attrgetter("device", "dtype", "layout")
-
 
 def group_by_device_and_dtype(shards: Shards) -> list[Shards]:
     """Convert the shards to dense real tensors, drop the empty ones, and group the rest for fused calls."""
-    if len(kinds := set(map(_KIND, shards.tensors))) == 1 and all(map(torch.Tensor.numel, shards.tensors)):
+    kinds = {(tensor.device, tensor.dtype, tensor.layout) for tensor in shards.tensors}
+    if len(kinds) == 1 and all(tensor.numel() for tensor in shards.tensors):
         _, dtype, layout = kinds.pop()
         if layout is torch.strided and not dtype.is_complex:
-            return [shards]
+            return [shards]  # not detached, so that `Weights` can keep the parameters themselves through an update
     groups: dict[Any, list[Shard]] = {}
     for shard in shards:
         tensor = real_values(shard.tensor)

@@ -10,7 +10,7 @@ from torch import nn
 
 from ..torch_utils.layers import LayerMap
 from ..torch_utils.patching import MethodPatcher
-from ..torch_utils.tensors import GRADIENT, tensors_in
+from ..torch_utils.tensors import tensors_in
 from ..torch_utils.wrappers import is_a, wrapper_chain
 from .scaler import Scaler
 from .shards import Shard, Shards
@@ -24,16 +24,6 @@ def _initialized(parameters: list[Any]) -> list[torch.Tensor]:
 def modules_of_class(model: nn.Module, *class_names: str) -> list[Any]:
     """The modules in the model that are instances of a class with one of these names."""
     return [module for module in model.modules() if any(is_a(module, name) for name in class_names)]
-
-
-def _optimizer_state(optimizer: Any) -> list[torch.Tensor]:
-    """The tensors in an optimizer's state, which is usually one flat dict of tensors for each parameter."""
-    state = optimizer.state
-    if isinstance(state, dict) and set(map(type, state.values())) <= {dict}:
-        values = [value for each in state.values() for value in each.values()]
-        if set(map(type, values)) <= {torch.Tensor}:
-            return values
-    return tensors_in(state)
 
 
 class Layout:
@@ -143,7 +133,7 @@ class Layout:
     def gradients(self, optimizer: int) -> Shards:
         """This rank's shards of the gradients of those weights. A parameter without a gradient is left out."""
         weights = self.weights(optimizer)
-        gradients = list(map(GRADIENT, weights.tensors))
+        gradients: list[Any] = [parameter.grad for parameter in weights.tensors]
         shards = Shards(weights.layers, gradients, weights.shares, weights.names)
         return shards.select([gradient is not None for gradient in gradients])
 
@@ -169,15 +159,15 @@ class Layout:
         parameters = self.parameters()
         for index in range(len(self.optimizers)):
             parameters += _initialized(self._optimizer_parameters(index))
-        parameters = list(dict(zip(map(id, parameters), parameters, strict=True)).values())
+        parameters = list({id(parameter): parameter for parameter in parameters}.values())
         yield "parameters", parameters
         for parameter in parameters:
             if type(parameter) is not nn.Parameter and (quantized := getattr(parameter, "quant_state", None)):
                 yield "parameters", tensors_in(vars(quantized))  # bitsandbytes keeps its scales beside the weight
-        yield "gradients", [gradient for gradient in map(GRADIENT, parameters) if gradient is not None]
+        yield "gradients", [parameter.grad for parameter in parameters if parameter.grad is not None]
         for optimizer in self.optimizers:
             local = optimizer.optim if is_a(optimizer, "ZeroRedundancyOptimizer") else optimizer
-            yield "optimizer", _optimizer_state(local)
+            yield "optimizer", tensors_in(local.state)
 
     def bucket_bytes(self) -> int | None:
         """The peak bytes of the buffers for reducing gradients, since the previous call."""

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -20,8 +18,6 @@ _CPU_ROW = 2048
 _CPU_SHORTEST_ROW = 64
 _CPU_LARGEST_PRECISE = 8192  # reduced directly; the norm of twice as many equal values is 1e-5 off
 _CPU_LARGEST_ROUGH = 1 << 16  # the norm of this many is 6e-5 off if they are equal, and 1e-6 if they are random
-_PLAIN = {Tensor, torch.nn.Parameter}
-GRADIENT = attrgetter("grad")  # for `map`, which is quicker than a Python loop
 
 
 def tensors_in(value: Any, depth: int = 4) -> list[torch.Tensor]:
@@ -122,15 +118,12 @@ def norm(tensor: torch.Tensor) -> torch.Tensor:
 
 def storages(tensors: Sequence[torch.Tensor]) -> set[torch.UntypedStorage]:
     """The distinct storages behind the tensors. Holding the result keeps their memory allocated."""
-    if set(map(type, tensors)) <= _PLAIN:
-        with suppress(RuntimeError):  # a sparse one has no storage of its own
-            return set(map(Tensor.untyped_storage, tensors))
     return {part.untyped_storage() for tensor in tensors for part in _dense_parts(tensor)}
 
 
 def size_of(storage_set: Iterable[torch.UntypedStorage]) -> int:
     """The total bytes of the storages."""
-    return sum(map(torch.UntypedStorage.nbytes, storage_set))
+    return sum(storage.nbytes() for storage in storage_set)
 
 
 def _dense_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
