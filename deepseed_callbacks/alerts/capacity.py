@@ -13,39 +13,41 @@ _OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|can't allocate memory|AL
 _CATEGORIES = ("activations", "optimizer", "parameters", "gradients", "buckets")
 
 
-class _Breakdown(Rule):
+class _BreakdownRule(Rule):
     """Keeps each rank's last measured memory by category."""
 
     def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
-        self._last: dict[int, tuple[int, dict[str, float]]] = {}
+        self._breakdowns: dict[int, tuple[int, dict[str, float]]] = {}
 
-    def remember(self, record: Record) -> None:
+    def store_breakdown(self, record: Record) -> None:
         if "memory/parameters_bytes" not in record.scalars:
             return
         for rank in self.run.by_rank(record, "memory/parameters_bytes"):
             sizes = {name: self.run.by_rank(record, f"memory/{name}_bytes").get(rank) for name in _CATEGORIES}
-            self._last[rank] = (record.step, {name: value for name, value in sizes.items() if value})
+            self._breakdowns[rank] = (record.step, {name: value for name, value in sizes.items() if value})
 
-    def describe(self, rank: int) -> tuple[str, str]:
+    def describe_breakdown(self, rank: int) -> tuple[str, str]:
         """The breakdown, to end a message with, and the setting that would free most."""
-        step, sizes = self._last.get(rank) or self._last.get(0) or (0, {})
+        step, sizes = self._breakdowns.get(rank) or self._breakdowns.get(0) or (0, {})
         if not sizes:
             return "", (
                 "No breakdown had been measured yet. Halve the micro-batch and double the accumulation, or turn on "
                 "gradient checkpointing; `deepseed plan` works out what fits."
             )
         parts = ", ".join(f"{name} {size(sizes[name])}" for name in sorted(sizes, key=sizes.__getitem__, reverse=True))
-        many = self.run.world_size > 1
-        others = 1 - 1 / self.run.world_size
+        distributed = self.run.world_size > 1
+        sharded_away = 1 - 1 / self.run.world_size
         remedies = {  # category → (the most that it can free, as a share; the setting)
             "activations": (0.8, "Gradient checkpointing, or a smaller micro-batch with more accumulation,"),
             "optimizer": (
-                max(others, 0.75),
-                f"{'ZeRO stage 1, ' if many else ''}8-bit Adam or offloading the optimizer",
+                max(sharded_away, 0.75),
+                f"{'ZeRO stage 1, ' if distributed else ''}8-bit Adam or offloading the optimizer",
             ),
-            "gradients": (others, "ZeRO stage 2") if many else (0.9, "Training fewer weights, as with LoRA,"),
-            "parameters": (others, "ZeRO stage 3 or FSDP") if many else (0.5, "Lower-precision weights"),
+            "gradients": (sharded_away, "ZeRO stage 2")
+            if distributed
+            else (0.9, "Training fewer weights, as with LoRA,"),
+            "parameters": (sharded_away, "ZeRO stage 3 or FSDP") if distributed else (0.5, "Lower-precision weights"),
             "buckets": (0.9, "A smaller bucket size, or gradient_as_bucket_view=True,"),
         }
         name = max(sizes, key=lambda each: sizes[each] * remedies[each][0])
@@ -53,11 +55,11 @@ class _Breakdown(Rule):
         return f"; at step {step} it held {parts}", hint
 
 
-class MemoryPressure(_Breakdown):
+class MemoryPressure(_BreakdownRule):
     kind = "memory_pressure"
     reads = ("memory/parameters_bytes", "memory/peak_since_start_bytes", "host/ram_bytes")
 
-    DEVICE, HOST = 0.95, 0.9  # of the capacity
+    DEVICE_SHARE, HOST_SHARE = 0.95, 0.9  # of the capacity
 
     def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
@@ -65,31 +67,31 @@ class MemoryPressure(_Breakdown):
         capacity = run.hardware.get("memory_bytes")
         on_cpu = run.hardware.get("device") == "cpu"
         self._limits = (
-            ("device", "memory/peak_since_start_bytes", None if on_cpu else capacity, self.DEVICE),
-            ("host", "host/ram_bytes", capacity if on_cpu else host_memory_bytes(), self.HOST),
+            ("device", "memory/peak_since_start_bytes", None if on_cpu else capacity, self.DEVICE_SHARE),
+            ("host", "host/ram_bytes", capacity if on_cpu else host_memory_bytes(), self.HOST_SHARE),
         )
         self._breakdown_of = "host" if on_cpu else "device"
 
     def examine(self, record: Record, signals: SignalsByRank) -> None:
-        self.remember(record)
-        for place, key, capacity, share in self._limits:
+        self.store_breakdown(record)
+        for memory, key, capacity, share in self._limits:
             if not capacity or not (used := self.run.by_rank(record, key)):
                 continue
             rank = max(used, key=used.__getitem__)
-            if self._episodes.begins(used[rank] >= share * capacity, place):
-                held, hint = self.describe(rank)
-                if place != self._breakdown_of:
-                    held, hint = "", "Use fewer loader workers, cache less of the data set, or offload less."
+            if self._episodes.begins(used[rank] >= share * capacity, memory):
+                breakdown, hint = self.describe_breakdown(rank)
+                if memory != self._breakdown_of:
+                    breakdown, hint = "", "Use fewer loader workers, cache less of the data set, or offload less."
                 self.alert(
                     record.step,
-                    f"{place} memory{self.on(rank)} has reached {size(used[rank])}, {used[rank] / capacity:.0%} of "
-                    f"{size(capacity)}{held}",
+                    f"{memory} memory{self.on_rank(rank)} has reached {size(used[rank])}, {used[rank] / capacity:.0%} of "
+                    f"{size(capacity)}{breakdown}",
                     f"A slightly larger batch could end the run. {hint}",
                     rank=rank,
                 )
 
 
-class OutOfMemory(_Breakdown):
+class OutOfMemory(_BreakdownRule):
     kind = "out_of_memory"
     reads = ("memory/parameters_bytes", "time/step_ms")
 
@@ -98,17 +100,17 @@ class OutOfMemory(_Breakdown):
         self._episodes = Episodes(1, 50)
 
     def examine(self, record: Record, signals: SignalsByRank) -> None:
-        self.remember(record)
-        for rank, said in signals.items():
-            if (error := said.error) and _OUT_OF_MEMORY.search(f"{error.type_name} {error.message}"):
+        self.store_breakdown(record)
+        for rank, rank_signals in signals.items():
+            if (error := rank_signals.error) and _OUT_OF_MEMORY.search(f"{error.type_name} {error.message}"):
                 if self._episodes.begins(True):
-                    self._name(record.step, rank, error.message)
+                    self._raise(record.step, rank, error.message)
                 return
         self._episodes.begins(False)
 
-    def _name(self, step: int, rank: int, error: str) -> None:
-        asked = re.search(r"tried to allocate ([\d.]+) (\w+)", error, re.IGNORECASE)
-        wanted = "" if not asked else size(float(asked[1])) if asked[2] == "bytes" else f"{asked[1]} {asked[2]}"
-        held, hint = self.describe(rank)
-        message = f"out of memory{self.on(rank)}" + (f", asking for {wanted}" if wanted else "") + held
+    def _raise(self, step: int, rank: int, error: str) -> None:
+        match = re.search(r"tried to allocate ([\d.]+) (\w+)", error, re.IGNORECASE)
+        requested = "" if not match else size(float(match[1])) if match[2] == "bytes" else f"{match[1]} {match[2]}"
+        breakdown, hint = self.describe_breakdown(rank)
+        message = f"out of memory{self.on_rank(rank)}" + (f", asking for {requested}" if requested else "") + breakdown
         self.alert(step, message, hint, severity="error", rank=rank)

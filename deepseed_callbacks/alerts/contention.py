@@ -12,12 +12,12 @@ class Contention:
     def __init__(self) -> None:
         self._samples: dict[int, deque[CpuWait]] = defaultdict(lambda: deque(maxlen=300))
 
-    def note(self, signals: Mapping[int, Signals]) -> None:
-        for rank, said in signals.items():
-            if said.cpu_wait is not None:
-                self._samples[rank].append(said.cpu_wait)
+    def add(self, signals: Mapping[int, Signals]) -> None:
+        for rank, rank_signals in signals.items():
+            if rank_signals.cpu_wait is not None:
+                self._samples[rank].append(rank_signals.cpu_wait)
 
-    def share(self, seconds: float, rank: int = 0) -> float:
+    def waiting_share(self, seconds: float, rank: int = 0) -> float:
         """The share of about the last ``seconds`` that was spent waiting, or 0 where that is unknown."""
         waited_s = total_s = 0.0
         for sample in reversed(self._samples[rank]):

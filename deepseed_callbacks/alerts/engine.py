@@ -51,37 +51,39 @@ class AlertEngine:
         self._rules = [rule(self._run) for rule in RULES] if meta.get("first_step") is not None else []
         self._stall = next((rule for rule in self._rules if isinstance(rule, Stall)), None)
         self._running: Rule | None = None
-        self._by_keys: dict[tuple[str, ...], list[Rule]] = {}
+        self._rules_by_keys: dict[tuple[str, ...], list[Rule]] = {}
 
     def examine(self, record: Record, signals: SignalsByRank) -> list[Alert]:
         """The alerts that a record gives rise to. ``signals`` is each rank's `RankMetrics.signals`."""
         if self._running is not None:  # it raised, which the pipeline has reported; the others go on without it
             self._rules.remove(self._running)
-            self._by_keys.clear()
-        self._run.contention.note(signals)
-        self._apply(record, signals)
-        return self._take()
+            self._rules_by_keys.clear()
+        self._run.contention.add(signals)
+        self._run_rules(record, signals)
+        return self._take_alerts()
 
-    def _apply(self, record: Record, signals: SignalsByRank) -> None:
+    def _run_rules(self, record: Record, signals: SignalsByRank) -> None:
         scalars, deep = record.scalars, bool(record.layers or record.bins)
         finite = math.isfinite(scalars.get("train/loss", 0.0)) and not scalars.get("train/skipped")
-        for rule in self._rules if deep or signals or record.ranks else self._readers(tuple(scalars)):
+        for rule in self._rules if deep or signals or record.ranks else self._rules_that_read(tuple(scalars)):
             if (deep or not rule.deep_only) and (finite or not rule.finite_only):
                 self._running = rule
                 rule.examine(record, signals)
         self._running = None
 
-    def _readers(self, keys: tuple[str, ...]) -> list[Rule]:
-        if keys not in self._by_keys:
-            if len(self._by_keys) >= _MOST_KEY_SETS:
-                self._by_keys.clear()
-            self._by_keys[keys] = [rule for rule in self._rules if rule.reads is None or set(rule.reads) & set(keys)]
-        return self._by_keys[keys]
+    def _rules_that_read(self, keys: tuple[str, ...]) -> list[Rule]:
+        if keys not in self._rules_by_keys:
+            if len(self._rules_by_keys) >= _MOST_KEY_SETS:
+                self._rules_by_keys.clear()
+            self._rules_by_keys[keys] = [
+                rule for rule in self._rules if rule.reads is None or set(rule.reads) & set(keys)
+            ]
+        return self._rules_by_keys[keys]
 
-    def _take(self) -> list[Alert]:
-        found, self._run.found = self._run.found, []
-        return found
+    def _take_alerts(self) -> list[Alert]:
+        alerts, self._run.alerts = self._run.alerts, []
+        return alerts
 
     def tick(self) -> list[Record]:
         """Called about once a second, whether or not steps end. Gives records to publish."""
-        return [] if self._stall is None else self._stall.tick(self._take)
+        return [] if self._stall is None else self._stall.tick(self._take_alerts)

@@ -11,13 +11,13 @@ from statistics import median
 from ..core.schema import Record
 from ..core.signals import ParametersWithoutGradient
 from .rule import Episodes, Rule, RuleContext, SignalsByRank
-from .words import plural, some
+from .words import first_few, plural
 
-_DETACHED = (
+_DETACHED_HINT = (
     "Look for detach(), .data, .item() or no_grad in that layer or just after it, or for an output that the loss never "
     "uses. If it is meant, set requires_grad=False."
 )
-_ZERO = "Look for a multiplication by 0, dead activations, or a detach() where zero_grad keeps the old tensors."
+_ZERO_HINT = "Look for a multiplication by 0, dead activations, or a detach() where zero_grad keeps the old tensors."
 
 
 class NoGradient(Rule):
@@ -33,49 +33,53 @@ class NoGradient(Rule):
     def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
         self._reports: dict[int, Mapping[str, ParametersWithoutGradient]] = {}
-        self._named: set[str] = set()
+        self._alerted: set[str] = set()
         self._is_sharded = bool((run.meta.get("sharding") or {}).get("stage"))
-        self._sharded = Episodes(self.DEEP_STEPS, 1)
+        self._no_norm_episodes = Episodes(self.DEEP_STEPS, 1)
 
     def examine(self, record: Record, signals: SignalsByRank) -> None:
-        fresh = {rank: said.missing_gradients for rank, said in signals.items() if said.missing_gradients is not None}
-        if fresh:
-            self._reports.update(fresh)
+        new_reports = {
+            rank: rank_signals.missing_gradients
+            for rank, rank_signals in signals.items()
+            if rank_signals.missing_gradients is not None
+        }
+        if new_reports:
+            self._reports.update(new_reports)
             reports = list(self._reports.values())
             agreed = set(reports[0]).intersection(*reports) if len(reports) >= self.run.world_size else set()
-            self._name(record.step, {layer: reports[0][layer] for layer in agreed - self._named})
-            self._named = agreed | set(filter(self._sharded.is_open, self._named))
+            self._raise(record.step, {layer: reports[0][layer] for layer in agreed - self._alerted})
+            self._alerted = agreed | set(filter(self._no_norm_episodes.is_open, self._alerted))
         if self._is_sharded and (norms := record.layers.get("grad_norm")):
-            settled = record.step > self.run.start + 16
-            starved = [
+            warmed_up = record.step > self.run.steps_before + 16
+            missing = [
                 layer
                 for layer in record.layers.get("weight_norm", ())
-                if "expert" not in layer and self._sharded.begins(settled and not norms.get(layer), layer)
+                if "expert" not in layer and self._no_norm_episodes.begins(warmed_up and not norms.get(layer), layer)
             ]
-            self._name(record.step, {layer: None for layer in starved if layer not in self._named})
-            self._named.update(starved)
+            self._raise(record.step, {layer: None for layer in missing if layer not in self._alerted})
+            self._alerted.update(missing)
 
-    def _name(self, step: int, starved: Mapping[str, ParametersWithoutGradient | None]) -> None:
+    def _raise(self, step: int, missing: Mapping[str, ParametersWithoutGradient | None]) -> None:
         """A cut starves everything before it, so each run of neighbours is one alert, named for its last layer."""
         places = self.run.places
-        runs: list[list[str]] = []
-        for layer in sorted(starved, key=lambda name: places.get(name, -2)):
-            if not runs or places.get(runs[-1][-1], -2) + 1 != places.get(layer):
-                runs.append([])
-            runs[-1].append(layer)
-        for *before, layer in reversed(runs[-self.MOST_ALERTS :]):
-            facts = starved[layer]
-            what = "only zero gradients" if facts and facts.zero else "no gradient"
+        groups: list[list[str]] = []
+        for layer in sorted(missing, key=lambda name: places.get(name, -2)):
+            if not groups or places.get(groups[-1][-1], -2) + 1 != places.get(layer):
+                groups.append([])
+            groups[-1].append(layer)
+        for *before, layer in reversed(groups[-self.MOST_ALERTS :]):
+            parameters = missing[layer]
+            what = "only zero gradients" if parameters and parameters.zero else "no gradient"
             message = f"{layer} has had no gradient on {self.DEEP_STEPS} deep steps in a row"
-            if facts:
-                names = [name.removeprefix(f"{layer}.") for name in facts.names]
+            if parameters:
+                names = [name.removeprefix(f"{layer}.") for name in parameters.names]
                 message = (
-                    f"{layer or 'the model'} has had {what} since step {facts.since_step} for "
-                    f"{plural(facts.count, 'trainable parameter')} ({some(names, facts.count)})"
+                    f"{layer or 'the model'} has had {what} since step {parameters.since_step} for "
+                    f"{plural(parameters.count, 'trainable parameter')} ({first_few(names, parameters.count)})"
                 )
             if before:
                 message += f"; likewise {plural(len(before), 'layer')} before it, from {before[0]}"
-            hint = _ZERO if facts and facts.zero else _DETACHED
+            hint = _ZERO_HINT if parameters and parameters.zero else _DETACHED_HINT
             if len(before) + 1 == len(places) > 1:  # every layer
                 hint = f"Check that zero_grad() is not called between backward() and step(). {hint}"
             self.alert(step, message, hint, layer=layer or None)
@@ -98,21 +102,23 @@ class VanishingGradient(Rule):
 
     def examine(self, record: Record, signals: SignalsByRank) -> None:
         norms = record.layers.get("grad_norm", {})
-        if record.step - self.run.start < self.FIRST_STEP:
+        if record.step - self.run.steps_before < self.FIRST_STEP:
             return
         for pattern, stack in self._stacks.items():
-            sizes = [(layer, norms[layer]) for layer in stack if layer in norms]
-            if len(sizes) < 3 or not all(math.isfinite(size) for _, size in sizes):
+            stack_norms = [(layer, norms[layer]) for layer in stack if layer in norms]
+            if len(stack_norms) < 3 or not all(math.isfinite(norm) for _, norm in stack_norms):
                 continue
-            top, largest = max(sizes, key=lambda each: each[1])
-            faint = sizes[: next(index for index, (_, size) in enumerate(sizes) if size >= self.RATIO * largest)]
-            if self._episodes.begins(bool(faint) and faint[-1][1] > 0, pattern):
-                layer, size = faint[-1]
-                first = f", and {faint[0][1]:.2g} at {faint[0][0]}" if len(faint) > 1 else ""
+            largest_layer, largest = max(stack_norms, key=lambda each: each[1])
+            vanished = stack_norms[
+                : next(index for index, (_, norm) in enumerate(stack_norms) if norm >= self.RATIO * largest)
+            ]
+            if self._episodes.begins(bool(vanished) and vanished[-1][1] > 0, pattern):
+                layer, norm = vanished[-1]
+                at_first_layer = f", and {vanished[0][1]:.2g} at {vanished[0][0]}" if len(vanished) > 1 else ""
                 self.alert(
                     record.step,
-                    f"the gradient fades toward the input: its norm is {largest:.2g} at {top}, {size:.2g} at {layer}"
-                    + first,
+                    f"the gradient fades toward the input: its norm is {largest:.2g} at {largest_layer}, {norm:.2g} at {layer}"
+                    + at_first_layer,
                     "Look after that layer for saturating activations or a small multiplier. Residual connections, "
                     "normalisation and a better initialisation all help.",
                     layer=layer,
@@ -126,23 +132,23 @@ class GradientExplosion(Rule):
 
     OVER_HIGH = 20.0  # times the 90th percentile of the recent norms
     WARM_UP = 4  # readings
-    ADOPT_AFTER = 50
-    CALM_STEPS = 50
+    NEW_LEVEL_AFTER = 50
+    EPISODE_GAP_STEPS = 50
 
     def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
-        self._last_seen: int | None = None  # the last step on which it had exploded
+        self._last_explosion_step: int | None = None  # the last step on which it had exploded
         self._norms: deque[float] = deque(maxlen=100)
-        self._count = self._high = self._last_calm = 0
+        self._count = self._exploded_in_a_row = self._last_normal_step = 0
         self._limit = math.inf
-        self._start = 0.0
-        self._by_layer: Mapping[str, float] = {}  # at the last calm deep step
+        self._early_norm = 0.0
+        self._normal_layer_norms: Mapping[str, float] = {}  # at the last calm deep step
 
     def examine(self, record: Record, signals: SignalsByRank) -> None:
         norm = record.scalars.get("train/grad_norm")
         surge = signal.growth if 0 in signals and (signal := signals[0].gradient_surge) else {}
-        if norm is None and surge and self._begins(record.step):
-            self._name(
+        if norm is None and surge and self._episode_begins(record.step):
+            self._raise(
                 record.step,
                 f"a sample of the gradient has grown {max(surge.values()):,.0f} times since it was last read",
                 surge,
@@ -150,33 +156,33 @@ class GradientExplosion(Rule):
         if not norm or not math.isfinite(norm):
             return
         exploded = norm > self._limit
-        if exploded and self._begins(record.step):
-            before, now = self._by_layer, record.layers.get("grad_norm", {})
-            growth = {layer: size / before[layer] for layer, size in now.items() if before.get(layer)}
+        if exploded and self._episode_begins(record.step):
+            before, now = self._normal_layer_norms, record.layers.get("grad_norm", {})
+            growth = {layer: layer_norm / before[layer] for layer, layer_norm in now.items() if before.get(layer)}
             message = f"the gradient norm is {norm:.3g}, against a usual {median(self._norms):.3g}"
-            self._name(record.step, message, growth or surge)
-        self._high = self._high + 1 if exploded else 0
-        if exploded and self._high < self.ADOPT_AFTER:
+            self._raise(record.step, message, growth or surge)
+        self._exploded_in_a_row = self._exploded_in_a_row + 1 if exploded else 0
+        if exploded and self._exploded_in_a_row < self.NEW_LEVEL_AFTER:
             return
-        self._by_layer = record.layers.get("grad_norm") or self._by_layer
+        self._normal_layer_norms = record.layers.get("grad_norm") or self._normal_layer_norms
         self._norms.append(norm)
-        self._last_calm = record.step
+        self._last_normal_step = record.step
         self._count += 1
         if self._count >= self.WARM_UP and (self._count <= 16 or self._count % 8 == 0):
             if self._count <= 10:
-                self._start = median(self._norms)  # a model that has converged gives a tiny norm on most batches
-            self._limit = max(self.OVER_HIGH * sorted(self._norms)[len(self._norms) * 9 // 10], 3 * self._start)
+                self._early_norm = median(self._norms)  # a model that has converged gives a tiny norm on most batches
+            self._limit = max(self.OVER_HIGH * sorted(self._norms)[len(self._norms) * 9 // 10], 3 * self._early_norm)
 
-    def _begins(self, step: int) -> bool:
+    def _episode_begins(self, step: int) -> bool:
         """Norms may be rare, so an episode ends only when one has been seen to be calm."""
-        last, self._last_seen = self._last_seen, step
-        return last is None or (step - last > self.CALM_STEPS and self._last_calm > last)
+        last, self._last_explosion_step = self._last_explosion_step, step
+        return last is None or (step - last > self.EPISODE_GAP_STEPS and self._last_normal_step > last)
 
-    def _name(self, step: int, message: str, growth: Mapping[str, float]) -> None:
+    def _raise(self, step: int, message: str, growth: Mapping[str, float]) -> None:
         # It flows toward the input, so it began at the last layer that has it. If they all do, it is the loss's.
-        least = math.sqrt(max(growth.values(), default=1.0))
-        swollen = [layer for layer in self.run.layers if growth.get(layer, 0.0) >= least]
-        layer = swollen[-1] if 0 < len(swollen) < len(growth) else None
+        least_growth = math.sqrt(max(growth.values(), default=1.0))
+        grown = [layer for layer in self.run.layers if growth.get(layer, 0.0) >= least_growth]
+        layer = grown[-1] if 0 < len(grown) < len(growth) else None
         self.alert(
             step,
             message

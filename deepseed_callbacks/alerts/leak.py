@@ -15,9 +15,9 @@ _Point = tuple[int, float]  # (step, bytes)
 
 _LEAST_BYTES = 10e6
 _LEAST_STEPS = 20
-_POINTS, _EARLIER, _EPOCHS = 8, 5, 5
+_POINTS, _EARLIER_POINTS, _EPOCHS = 8, 5, 5
 _WARM_UP = 10  # steps
-_SLIGHT = 20e3  # bytes a step: growth below this is only noted
+_SLOW_LEAK_BYTES = 20e3  # bytes a step: growth below this is only noted
 
 _CATEGORIES = {
     "optimizer": "optimizer state",
@@ -26,7 +26,7 @@ _CATEGORIES = {
     "buckets": "communication buffers",
     "offloaded": "offloaded state",
 }
-_KEPT = (
+_KEPT_TENSORS_HINT = (
     "Look for a list, dict or cache that gains an entry on every step. Keep loss.item() or tensor.detach().cpu(), "
     "never a loss or an output with its graph."
 )
@@ -47,36 +47,36 @@ def _is_steady(points: Sequence[_Point], earlier: Sequence[_Point]) -> bool:
     return min(rises) >= 0.3 * mean and sum(rises[-half:]) >= 0.7 * sum(rises[:half]) and before <= 1.25 * mean
 
 
-class _Floors:
+class _Minima:
     """A series' lowest values over spans of 1, 2, 4, ... readings and over epochs, in bounded memory."""
 
     def __init__(self) -> None:
         self._levels: list[deque[_Point]] = []
-        self._halves: list[_Point | None] = []
+        self._unpaired: list[_Point | None] = []
         self._epochs: deque[_Point] = deque(maxlen=_EPOCHS)
-        self._epoch_floor: float | None = None
+        self._epoch_minimum: float | None = None
 
     def add(self, step: int, value: float) -> Iterator[Sequence[_Point]]:
         """Take a reading, and give the full series that it extends."""
-        self._epoch_floor = value if self._epoch_floor is None else min(self._epoch_floor, value)
+        self._epoch_minimum = value if self._epoch_minimum is None else min(self._epoch_minimum, value)
         point = (step, value)
         for level in range(64):
             if level == len(self._levels):
-                self._levels.append(deque(maxlen=_EARLIER + _POINTS))
-                self._halves.append(None)
+                self._levels.append(deque(maxlen=_EARLIER_POINTS + _POINTS))
+                self._unpaired.append(None)
             self._levels[level].append(point)
             if len(self._levels[level]) >= _POINTS and point[1] - self._levels[level][-_POINTS][1] > _LEAST_BYTES:
                 yield list(self._levels[level])
-            half = self._halves[level]
-            self._halves[level] = point if half is None else None
-            if half is None:
+            unpaired = self._unpaired[level]
+            self._unpaired[level] = point if unpaired is None else None
+            if unpaired is None:
                 return
-            point = (step, min(half[1], point[1]))
+            point = (step, min(unpaired[1], point[1]))
 
     def end_epoch(self, step: int) -> Iterator[Sequence[_Point]]:
-        if self._epoch_floor is not None:
-            self._epochs.append((step, self._epoch_floor))
-            self._epoch_floor = None
+        if self._epoch_minimum is not None:
+            self._epochs.append((step, self._epoch_minimum))
+            self._epoch_minimum = None
             if len(self._epochs) == _EPOCHS:
                 yield list(self._epochs)
 
@@ -87,68 +87,74 @@ class MemoryLeak(Rule):
 
     def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
-        self._floors: dict[tuple[str, int], _Floors] = {}  # by place and rank
+        self._minima: dict[tuple[str, int], _Minima] = {}  # by place and rank
         self._breakdowns: deque[Record] = deque(maxlen=2)
-        self._named: dict[str, tuple[int, float, bool]] = {}  # place → rank, where the episode ends, and if slight
+        self._alerted: dict[str, tuple[int, float, bool]] = {}  # place → rank, where the episode ends, and if slight
 
     def examine(self, record: Record, signals: SignalsByRank) -> None:
-        if "memory/optimizer_bytes" in record.scalars and record.step > self.run.start + 1:
+        if "memory/optimizer_bytes" in record.scalars and record.step > self.run.steps_before + 1:
             self._breakdowns.append(record)
-        if record.step <= self.run.start + _WARM_UP:
+        if record.step <= self.run.steps_before + _WARM_UP:
             return
         for rank, value in self.run.by_rank(record, "memory/allocated_bytes").items():
             self._add("device", rank, record.step, value)
-        for rank, said in signals.items():
-            if said.heap_bytes is not None:
-                self._add("host", rank, record.step, said.heap_bytes)
+        for rank, rank_signals in signals.items():
+            if rank_signals.heap_bytes is not None:
+                self._add("host", rank, record.step, rank_signals.heap_bytes)
         if "train/epoch" in record.scalars:
-            for (place, rank), floors in self._floors.items():
-                for points in floors.end_epoch(record.step):
-                    self._judge(place, rank, points, by_epoch=True)
+            for (memory, rank), minima in self._minima.items():
+                for points in minima.end_epoch(record.step):
+                    self._check_series(memory, rank, points, by_epoch=True)
 
-    def _add(self, place: str, rank: int, step: int, value: float) -> None:
-        if (named := self._named.get(place)) and named[0] == rank and value < named[1]:
-            del self._named[place]
-            self._floors = {key: floors for key, floors in self._floors.items() if key[0] != place}
-        if (place, rank) not in self._floors:
-            self._floors[place, rank] = _Floors()
-        for points in self._floors[place, rank].add(step, value):
-            self._judge(place, rank, points)
+    def _add(self, memory: str, rank: int, step: int, value: float) -> None:
+        if (alerted := self._alerted.get(memory)) and alerted[0] == rank and value < alerted[1]:
+            del self._alerted[memory]
+            self._minima = {key: minima for key, minima in self._minima.items() if key[0] != memory}
+        if (memory, rank) not in self._minima:
+            self._minima[memory, rank] = _Minima()
+        for points in self._minima[memory, rank].add(step, value):
+            self._check_series(memory, rank, points)
 
-    def _judge(self, place: str, rank: int, points: Sequence[_Point], by_epoch: bool = False) -> None:
-        named = self._named.get(place)
+    def _check_series(self, memory: str, rank: int, points: Sequence[_Point], by_epoch: bool = False) -> None:
+        alerted = self._alerted.get(memory)
         earlier, points = points[:-_POINTS], points[-_POINTS:]
-        if (named and not named[2]) or not _is_steady(points, earlier):
+        if (alerted and not alerted[2]) or not _is_steady(points, earlier):
             return
         (first, low), (last, high) = points[0], points[-1]
         rate = (high - low) / (last - first)
-        slight = rate < _SLIGHT
-        if named and slight:
+        is_slow = rate < _SLOW_LEAK_BYTES
+        if alerted and is_slow:
             return
-        self._named[place] = (rank, (low + high) / 2, slight)
-        pace = f"{size((high - low) / (len(points) - 1))} an epoch" if by_epoch else f"{size(rate)} a step"
-        category = self._category(rank, first, rate)
+        self._alerted[memory] = (rank, (low + high) / 2, is_slow)
+        growth_text = f"{size((high - low) / (len(points) - 1))} an epoch" if by_epoch else f"{size(rate)} a step"
+        category = self._growing_category(rank, first, rate)
         self.alert(
             last,
-            f"{place} memory{self.on(rank)} has grown steadily from {size(low)} to {size(high)} since step {first}, by "
-            f"{pace}" + (f"; the growth is in {category}" if category else ""),
-            f"Look for code that adds to the {category} on every step." if category in _CATEGORIES.values() else _KEPT,
-            severity="info" if slight else "warning",
+            f"{memory} memory{self.on_rank(rank)} has grown steadily from {size(low)} to {size(high)} since step {first}, by "
+            f"{growth_text}" + (f"; the growth is in {category}" if category else ""),
+            f"Look for code that adds to the {category} on every step."
+            if category in _CATEGORIES.values()
+            else _KEPT_TENSORS_HINT,
+            severity="info" if is_slow else "warning",
             rank=rank,
         )
 
-    def _category(self, rank: int, since: int, rate: float) -> str | None:
+    def _growing_category(self, rank: int, since: int, rate: float) -> str | None:
         """What grew between the last two deep steps, if the later of them saw some of the leak."""
         if len(self._breakdowns) < 2 or self._breakdowns[1].step <= since:
             return None
         before, after = self._breakdowns
         growth = {}
-        for name, words in _CATEGORIES.items():
+        for name, label in _CATEGORIES.items():
             old, new = (self.run.by_rank(each, f"memory/{name}_bytes").get(rank) for each in (before, after))
             if old is not None and new is not None:
-                growth[words] = new - old
+                growth[label] = new - old
         if not growth:
             return None
-        most = max(growth, key=growth.__getitem__)
+        largest = max(growth, key=growth.__getitem__)
         leaked = rate * (after.step - max(before.step, since))
-        return most if growth[most] >= leaked / 2 else "what the program keeps, not in weights, gradients or optimizer"
+        return (
+            largest
+            if growth[largest] >= leaked / 2
+            else "what the program keeps, not in weights, gradients or optimizer"
+        )

@@ -10,7 +10,7 @@ from ..core.schema import Record
 from .rule import Episodes, Rule, RuleContext, SignalsByRank
 
 # A loss that has fallen almost to 0 is ragged in its own terms, so changes must also show against where it began.
-_OF_START = 0.05
+_OF_FIRST_LOSS = 0.05
 
 
 class LossSpike(Rule):
@@ -19,16 +19,16 @@ class LossSpike(Rule):
 
     WARM_UP = 15
     OVER_NOISE = 6.0  # times the mean change from step to step
-    OVER_PEAK = 2.5  # times the largest recent rise
+    OVER_LARGEST_RISE = 2.5  # times the largest recent rise
     OF_LEVEL = 0.25
-    RAGGED, RAGGED_OVER_START = 0.2, 3.0  # where a few hard samples make the loss, it has a long tail
-    ADOPT_AFTER = 30  # steps, after which the higher loss is the new level
+    NOISY, NOISY_OVER_FIRST_LOSS = 0.2, 3.0  # where a few hard samples make the loss, it has a long tail
+    NEW_LEVEL_AFTER = 30  # steps, after which the higher loss is the new level
 
     def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
         self._episodes = Episodes(1, 50)
-        self._count = self._high = 0
-        self._start = self._level = self._last = self._noise = self._peak = 0.0
+        self._count = self._spikes_in_a_row = 0
+        self._first_loss = self._level = self._previous_loss = self._noise = self._largest_rise = 0.0
 
     def examine(self, record: Record, signals: SignalsByRank) -> None:
         loss = record.scalars.get("train/loss")
@@ -36,31 +36,31 @@ class LossSpike(Rule):
             return
         self._count += 1
         if self._count == 1:
-            self._start, self._level, self._last = abs(loss), loss, loss
+            self._first_loss, self._level, self._previous_loss = abs(loss), loss, loss
             return
         rise = loss - self._level
-        ragged = self._noise > self.RAGGED * abs(self._level)
+        noisy = self._noise > self.NOISY * abs(self._level)
         spike = self._count > self.WARM_UP and rise > max(
             self.OVER_NOISE * self._noise,
-            self.OVER_PEAK * self._peak,
+            self.OVER_LARGEST_RISE * self._largest_rise,
             self.OF_LEVEL * abs(self._level),
-            (self.RAGGED_OVER_START if ragged else _OF_START) * self._start,
+            (self.NOISY_OVER_FIRST_LOSS if noisy else _OF_FIRST_LOSS) * self._first_loss,
         )
         if self._episodes.begins(spike):
-            self._name(record, loss)
-        self._high = self._high + 1 if spike else 0
-        if self._high >= self.ADOPT_AFTER:
-            self._level = self._last = loss
+            self._raise(record, loss)
+        self._spikes_in_a_row = self._spikes_in_a_row + 1 if spike else 0
+        if self._spikes_in_a_row >= self.NEW_LEVEL_AFTER:
+            self._level = self._previous_loss = loss
         elif not spike:
-            self._noise += (abs(loss - self._last) - self._noise) * max(0.04, 1 / (self._count - 1))
-            self._peak = max(self._peak * 0.998, rise)
+            self._noise += (abs(loss - self._previous_loss) - self._noise) * max(0.04, 1 / (self._count - 1))
+            self._largest_rise = max(self._largest_rise * 0.998, rise)
             self._level += 0.2 * rise
-            self._last = loss
+            self._previous_loss = loss
 
-    def _name(self, record: Record, loss: float) -> None:
+    def _raise(self, record: Record, loss: float) -> None:
         losses = record.ranks.get("train/loss", {})
-        high = [rank for rank, value in losses.items() if value > (loss + self._level) / 2]
-        rank = high[0] if len(high) == 1 < len(losses) else None
+        high_ranks = [rank for rank, value in losses.items() if value > (loss + self._level) / 2]
+        rank = high_ranks[0] if len(high_ranks) == 1 < len(losses) else None
         self.alert(
             record.step,
             f"the loss jumped to {loss:.4g} from about {self._level:.4g}, where it usually moves by {self._noise:.2g}"
@@ -76,15 +76,15 @@ class LossVariance(Rule):
     finite_only = True
 
     BLOCK = 16  # steps
-    OVER_CALM = 4.0  # times the noisiest of the recent calm blocks
+    OVER_BASELINE = 4.0  # times the noisiest of the recent calm blocks
     OF_LEVEL = 0.1
 
     def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
         self._episodes = Episodes(2, 3)
         self._losses: list[float] = []
-        self._calm: deque[tuple[float, float]] = deque(maxlen=6)  # (noise, level)
-        self._start: float | None = None
+        self._normal_blocks: deque[tuple[float, float]] = deque(maxlen=6)  # (noise, level)
+        self._first_loss: float | None = None
 
     def examine(self, record: Record, signals: SignalsByRank) -> None:
         if (loss := record.scalars.get("train/loss")) is None:
@@ -94,25 +94,26 @@ class LossVariance(Rule):
             return
         losses, self._losses = self._losses, []
         noise, level = median(abs(b - a) for a, b in pairwise(losses)), fmean(losses)
-        if self._start is None:
-            self._start = abs(level)
+        if self._first_loss is None:
+            self._first_loss = abs(level)
         # The newest calm block is left out while there are others, since the trouble may have begun within it.
-        past = list(self._calm)[:-1] or list(self._calm)
-        calm = max((each for each, _ in past), default=None)
+        past = list(self._normal_blocks)[:-1] or list(self._normal_blocks)
+        baseline = max((each for each, _ in past), default=None)
         bad = (
-            calm is not None
-            and noise > max(self.OVER_CALM * calm, self.OF_LEVEL * abs(level), _OF_START * self._start)
+            baseline is not None
+            and noise
+            > max(self.OVER_BASELINE * baseline, self.OF_LEVEL * abs(level), _OF_FIRST_LOSS * self._first_loss)
             and level > past[-1][1] - 0.1 * abs(past[-1][1])  # noise grows harmlessly as a model begins to learn
         )
         if self._episodes.begins(bad):
             self.alert(
                 record.step,
                 f"for {2 * self.BLOCK} steps the loss has swung by {noise:.3g} from step to step, against at most "
-                f"{calm:.3g} before, and it is not falling (about {level:.4g})",
+                f"{baseline:.3g} before, and it is not falling (about {level:.4g})",
                 "Lower the learning rate or raise the batch size, and check whether the mix of data has changed.",
             )
         if not bad:
-            self._calm.append((noise, level))
+            self._normal_blocks.append((noise, level))
 
 
 class LossScaleCollapse(Rule):
@@ -126,7 +127,7 @@ class LossScaleCollapse(Rule):
         super().__init__(run)
         self._episodes = Episodes(1, 100)
         self._skips = 0
-        self._good: float | None = None  # the scale of the last step that was not skipped
+        self._last_good_scale: float | None = None  # the scale of the last step that was not skipped
         self._highest = 0.0
 
     def examine(self, record: Record, signals: SignalsByRank) -> None:
@@ -136,10 +137,10 @@ class LossScaleCollapse(Rule):
         self._highest = max(self._highest, scale)
         self._skips = self._skips + 1 if skipped else 0
         if not skipped:
-            self._good = scale
-        limit = self.SKIPS_AT_START if self._good is None else self.SKIPS
-        bottomed = bool(skipped) and (scale < 1 or (scale == 1 and self._skips >= 3))
-        if self._episodes.begins(self._skips >= limit or bottomed):
+            self._last_good_scale = scale
+        limit = self.SKIPS_AT_START if self._last_good_scale is None else self.SKIPS
+        at_lowest_scale = bool(skipped) and (scale < 1 or (scale == 1 and self._skips >= 3))
+        if self._episodes.begins(self._skips >= limit or at_lowest_scale):
             self.alert(
                 record.step,
                 f"the loss scale is down to {scale:g} from {self._highest:g}, and this is skipped update number "

@@ -23,14 +23,14 @@ class RuleContext:
     heartbeat: Heartbeat
     progress: Progress
     contention: Contention = field(default_factory=Contention)
-    found: list[Alert] = field(default_factory=list)
+    alerts: list[Alert] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.hardware: Mapping[str, Any] = self.meta.get("hardware") or {}
         self.world_size: int = self.hardware.get("world_size") or 1
         self.layers: list[str] = list(self.meta.get("layers") or ())
         self.places = {name: place for place, name in enumerate(self.layers)}
-        self.start: int = (self.meta.get("first_step") or 1) - 1  # the steps done before this start
+        self.steps_before: int = (self.meta.get("first_step") or 1) - 1  # the steps done before this start
 
     def by_rank(self, record: Record, key: str) -> Mapping[int, float]:
         """Every rank's value of a scalar, where it was measured."""
@@ -56,7 +56,7 @@ class Rule:
         """A single process has no rank to name."""
         return rank if self.run.world_size > 1 else None
 
-    def on(self, rank: int | None) -> str:
+    def on_rank(self, rank: int | None) -> str:
         return "" if self.rank(rank) is None else f" on rank {rank}"
 
     def alert(
@@ -69,7 +69,9 @@ class Rule:
         layer: str | None = None,
         rank: int | None = None,
     ) -> None:
-        self.run.found.append(Alert(self.kind, severity, step, layer, self.rank(rank), f"step {step}: {message}", hint))
+        self.run.alerts.append(
+            Alert(self.kind, severity, step, layer, self.rank(rank), f"step {step}: {message}", hint)
+        )
 
 
 class Episodes:

@@ -17,47 +17,51 @@ class SlowLayer(Rule):
 
     kind = "slow_layer"
 
-    TIMES = 2.5  # the median sibling
+    OVER_SIBLINGS = 2.5  # the median sibling
     LEAST_MS = 1.0
     OF_LAYERS = 0.05  # of all layers' time
     DEEP_STEPS = 3
     OVER_NOISE = 2.0
     DEEP_STEPS_IN_NOISE = 12
-    SLICES_MS = 15.0  # while training competes for a core, less than this may be other programs' turns
+    TIME_SLICES_MS = 15.0  # while training competes for a core, less than this may be other programs' turns
 
     def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
         self._groups: list[list[str]] = []
         self._streaks: dict[_Key, list[float]] = {}  # the excess on each of its deep steps
         self._history: deque[dict[_Key, float]] = deque(maxlen=8)  # everyone's excess
-        self._named: dict[str, int] = {}  # layer → deep steps since it was last slow
+        self._alerted: dict[str, int] = {}  # layer → deep steps since it was last slow
 
     def examine(self, record: Record, signals: SignalsByRank) -> None:
         if 0 in signals and (groups := signals[0].layer_groups) is not None:
             self._groups = [[self.run.layers[place] for place in group] for group in groups]
-        if "forward_ms" not in record.layers or record.step == self.run.start + 1:
+        if "forward_ms" not in record.layers or record.step == self.run.steps_before + 1:
             return
-        metrics = {metric: record.layers.get(metric, {}) for metric in ("forward_ms", "backward_ms")}
-        least = max(self.LEAST_MS, self.OF_LAYERS * sum(sum(times.values()) for times in metrics.values()))
+        times_by_metric = {metric: record.layers.get(metric, {}) for metric in ("forward_ms", "backward_ms")}
+        least_excess_ms = max(
+            self.LEAST_MS, self.OF_LAYERS * sum(sum(times.values()) for times in times_by_metric.values())
+        )
         excess: dict[_Key, float] = {}
         slow: dict[_Key, tuple[float, float, int]] = {}
-        for metric, times in metrics.items():
-            for layer, own, usual, siblings in self._compare(times):
-                excess[metric, layer] = own - usual
-                if own >= self.TIMES * usual and own - usual >= least:
-                    slow[metric, layer] = (own, usual, siblings)
+        for metric, times in times_by_metric.items():
+            for layer, layer_ms, median_ms, siblings in self._compare(times):
+                excess[metric, layer] = layer_ms - median_ms
+                if layer_ms >= self.OVER_SIBLINGS * median_ms and layer_ms - median_ms >= least_excess_ms:
+                    slow[metric, layer] = (layer_ms, median_ms, siblings)
         self._history.append(excess)
         self._streaks = {key: [*self._streaks.get(key, ()), excess[key]][-self.DEEP_STEPS_IN_NOISE :] for key in slow}
         slow_layers = {layer for _, layer in slow}
-        self._named = {
-            layer: 0 if layer in slow_layers else calm + 1 for layer, calm in self._named.items() if calm < 5
+        self._alerted = {
+            layer: 0 if layer in slow_layers else normal_steps + 1
+            for layer, normal_steps in self._alerted.items()
+            if normal_steps < 5
         }
-        for (metric, layer), (own, usual, siblings) in slow.items():
-            if layer not in self._named and self._stands_out(self._streaks[metric, layer]):
-                self._named[layer] = 0
+        for (metric, layer), (layer_ms, median_ms, siblings) in slow.items():
+            if layer not in self._alerted and self._exceeds_noise(self._streaks[metric, layer]):
+                self._alerted[layer] = 0
                 self.alert(
                     record.step,
-                    f"{layer} takes {ms(own)} in {metric.removesuffix('_ms')}{self.on(0)}, against {ms(usual)} for "
+                    f"{layer} takes {ms(layer_ms)} in {metric.removesuffix('_ms')}{self.on_rank(0)}, against {ms(median_ms)} for "
                     f"{plural(siblings, 'layer')} of the same build",
                     "Look in that layer for a hook, a wait for the device (.item(), printing), a copy between devices, "
                     "or a kernel that has fallen back to a slow one.",
@@ -70,10 +74,10 @@ class SlowLayer(Rule):
         for group in self._groups:
             ordered = sorted((times[layer], layer) for layer in group if layer in times)
             middle = (len(ordered) - 2) // 2  # among the others
-            for index, (own, layer) in enumerate(ordered if len(ordered) > 1 else ()):
-                yield layer, own, ordered[middle + (index <= middle)][0], len(ordered) - 1
+            for index, (layer_ms, layer) in enumerate(ordered if len(ordered) > 1 else ()):
+                yield layer, layer_ms, ordered[middle + (index <= middle)][0], len(ordered) - 1
 
-    def _stands_out(self, streak: list[float]) -> bool:
+    def _exceeds_noise(self, streak: list[float]) -> bool:
         if len(streak) < self.DEEP_STEPS:
             return False
         if len(streak) >= self.DEEP_STEPS_IN_NOISE:
@@ -82,4 +86,6 @@ class SlowLayer(Rule):
         delays = sorted(delay for excess in self._history for key, delay in excess.items() if key not in suspects)
         noise = delays[-1 - len(delays) // 40] if delays else 0.0
         delay = min(streak[-self.DEEP_STEPS :])
-        return delay >= self.OVER_NOISE * noise and (delay >= self.SLICES_MS or self.run.contention.share(2.0) < 0.1)
+        return delay >= self.OVER_NOISE * noise and (
+            delay >= self.TIME_SLICES_MS or self.run.contention.waiting_share(2.0) < 0.1
+        )

@@ -21,11 +21,11 @@ class _Blocks:
 
     def __init__(self, key: str, run: RuleContext) -> None:
         self._key, self._block = key, list[Record]()
-        self._warm = run.start + _WARM_UP
+        self._last_warm_up_step = run.steps_before + _WARM_UP
 
     def add(self, record: Record) -> list[Record] | None:
         """Gives the block once it is full."""
-        if self._key not in record.scalars or record.step <= self._warm:
+        if self._key not in record.scalars or record.step <= self._last_warm_up_step:
             return None
         self._block.append(record)
         if len(self._block) < _BLOCK:
@@ -38,10 +38,10 @@ class DataBottleneck(Rule):
     kind = "data_bottleneck"
     reads = ("time/data_ms",)
 
-    SHARE = 0.35
+    WAIT_SHARE = 0.35
     BLOCKS = 3
     LEAST_MS = 5.0  # for each step
-    PLAIN_SHARE = 0.5  # one block is enough when the median step waits this much, and twice LEAST_MS
+    OBVIOUS_SHARE = 0.5  # one block is enough when the median step waits this much, and twice LEAST_MS
 
     def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
@@ -56,28 +56,28 @@ class DataBottleneck(Rule):
             return
         times: dict[int, list[tuple[float, float]]] = {}
         for each in block:
-            steps = self.run.by_rank(each, "time/step_ms")
-            for rank, wait in self.run.by_rank(each, "time/data_ms").items():
-                if steps.get(rank):
-                    times.setdefault(rank, []).append((wait, steps[rank]))
-        slow = {rank: found for rank, pairs in times.items() if (found := self._judge(sorted(pairs)))}
+            step_times = self.run.by_rank(each, "time/step_ms")
+            for rank, wait_ms in self.run.by_rank(each, "time/data_ms").items():
+                if step_times.get(rank):
+                    times.setdefault(rank, []).append((wait_ms, step_times[rank]))
+        slow = {rank: found for rank, pairs in times.items() if (found := self._mean_wait_if_slow(sorted(pairs)))}
         if not slow:
             self._episodes.begins(False)
             return
         worst = max(slow, key=slow.__getitem__)
-        wait, step, plain = slow[worst]
-        if any(self._episodes.begins(True) for _ in range(self.BLOCKS if plain else 1)):
+        wait_ms, step, obvious = slow[worst]
+        if any(self._episodes.begins(True) for _ in range(self.BLOCKS if obvious else 1)):
             culprit = None if len(slow) == self.run.world_size else worst
             self.alert(
                 record.step,
-                f"{wait / step:.0%} of the time{self.on(culprit)} goes to waiting for data: {ms(wait)} of a "
+                f"{wait_ms / step:.0%} of the time{self.on_rank(culprit)} goes to waiting for data: {ms(wait_ms)} of a "
                 f"{ms(step)} step",
                 "Raise the loader's num_workers, set pin_memory and persistent_workers, or prepare the samples "
                 "beforehand. In a plain loop, your own code between steps also counts as this wait.",
                 rank=culprit,
             )
 
-    def _judge(self, pairs: list[tuple[float, float]]) -> tuple[float, float, bool] | None:
+    def _mean_wait_if_slow(self, pairs: list[tuple[float, float]]) -> tuple[float, float, bool] | None:
         """The mean wait, the mean step, and whether it is beyond doubt.
 
         Workers deliver in bursts, so means are needed. The longest wait is left out: it may be an epoch's start.
@@ -85,14 +85,14 @@ class DataBottleneck(Rule):
         kept = pairs[:-1]
         if len(kept) < _BLOCK // 2:
             return None
-        wait, step = (sum(column) / len(kept) for column in zip(*kept, strict=True))
-        if wait < self.LEAST_MS or wait < self.SHARE * step:
+        wait_ms, step = (sum(column) / len(kept) for column in zip(*kept, strict=True))
+        if wait_ms < self.LEAST_MS or wait_ms < self.WAIT_SHARE * step:
             return None
         middle_wait, middle_step = kept[len(kept) // 2]
-        return wait, step, middle_wait >= max(self.PLAIN_SHARE * middle_step, 2 * self.LEAST_MS)
+        return wait_ms, step, middle_wait >= max(self.OBVIOUS_SHARE * middle_step, 2 * self.LEAST_MS)
 
 
-class _Pace(NamedTuple):
+class _MedianStep(NamedTuple):
     """The median step of a block."""
 
     step_ms: float
@@ -100,11 +100,11 @@ class _Pace(NamedTuple):
     phases: tuple[float, ...]
 
 
-def _work(record: Record) -> float | None:
+def _work_in_step(record: Record) -> float | None:
     scalars = record.scalars
     rate = scalars.get("throughput/tokens_per_s") or scalars.get("throughput/samples_per_s")
-    real = 1 - scalars.get("throughput/padding_fraction", 0.0)
-    return rate * scalars["time/step_ms"] / 1000 / real if rate and real else None
+    non_padding = 1 - scalars.get("throughput/padding_fraction", 0.0)
+    return rate * scalars["time/step_ms"] / 1000 / non_padding if rate and non_padding else None
 
 
 class Slowdown(Rule):
@@ -114,76 +114,84 @@ class Slowdown(Rule):
     # (times the past, blocks in a row, seconds): the smaller the change, the longer it must last.
     LEVELS = ((2.0, 2, 1.0), (1.3, 5, 60.0))
     # Shares of the time spent waiting for a core. Shared cores also run slower, which the wait does not show.
-    BUSY, CROWDED = 0.1, 0.4
-    BUSY_TIMES = 2.0  # must be left unexplained on a busy machine; on a crowded one nothing can be told
+    BUSY, OVERLOADED = 0.1, 0.4
+    BUSY_FACTOR = 2.0  # must be left unexplained on a busy machine; on a crowded one nothing can be told
     LEAST_MS = 2.0
     HISTORY = 64  # blocks, spread evenly over the run
 
     def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
         self._blocks = _Blocks("time/step_ms", run)
-        self._split: Mapping[str, float] = {}  # of the latest step that has phases
-        self._past: list[_Pace] = []
+        self._latest_phases: Mapping[str, float] = {}  # of the latest step that has phases
+        self._history: list[_MedianStep] = []
         self._stride = self._count = 1
-        self._runs = [(0, 0.0)] * len(self.LEVELS)  # blocks and seconds at each level
-        self._named: str | None = None  # the severity, during an episode
-        self._calm = 0  # blocks in a row
+        self._streaks = [(0, 0.0)] * len(self.LEVELS)  # blocks and seconds at each level
+        self._alerted_severity: str | None = None  # the severity, during an episode
+        self._normal_blocks = 0  # blocks in a row
 
     def examine(self, record: Record, signals: SignalsByRank) -> None:
         if "time/forward_ms" in record.scalars and not record.layers:
-            self._split = record.scalars
+            self._latest_phases = record.scalars
         if (block := self._blocks.add(record)) is None:
             return
         block.sort(key=lambda each: each.scalars["time/step_ms"])
         middle = block[_BLOCK // 2 - 1]
-        split = middle.scalars if "time/forward_ms" in middle.scalars else {**self._split, **middle.scalars}
-        phases = tuple(split.get(key, 0.0) for key in _PHASE_KEYS)
-        pace = _Pace(middle.scalars["time/step_ms"], _work(middle), phases)
-        usual = sorted(self._past, key=attrgetter("step_ms"))[(len(self._past) - 1) // 2] if self._past else pace
-        times = self._times(pace, usual)
+        phase_times = (
+            middle.scalars if "time/forward_ms" in middle.scalars else {**self._latest_phases, **middle.scalars}
+        )
+        phases = tuple(phase_times.get(key, 0.0) for key in _PHASE_KEYS)
+        current = _MedianStep(middle.scalars["time/step_ms"], _work_in_step(middle), phases)
+        baseline = (
+            sorted(self._history, key=attrgetter("step_ms"))[(len(self._history) - 1) // 2]
+            if self._history
+            else current
+        )
+        slowdown = self._slowdown_factor(current, baseline)
         seconds = sum(each.scalars["time/step_ms"] for each in block) / 1000
-        due = 0.0
+        slow_for_s = 0.0
         for index, (factor, least_blocks, least_s) in enumerate(self.LEVELS):
-            blocks, lasted = self._runs[index]
-            blocks, lasted = self._runs[index] = (blocks + 1, lasted + seconds) if times >= factor else (0, 0.0)
-            if blocks >= least_blocks and lasted >= least_s:
-                due = due or lasted
-        if due and self._named != "warning":
-            self._name(record.step, pace, usual, due)
-        self._calm = 0 if any(blocks for blocks, _ in self._runs) else self._calm + 1
-        if self._calm:
-            self._remember(pace)
-            self._named = None if self._calm >= 10 else self._named
+            blocks, lasted_s = self._streaks[index]
+            blocks, lasted_s = self._streaks[index] = (
+                (blocks + 1, lasted_s + seconds) if slowdown >= factor else (0, 0.0)
+            )
+            if blocks >= least_blocks and lasted_s >= least_s:
+                slow_for_s = slow_for_s or lasted_s
+        if slow_for_s and self._alerted_severity != "warning":
+            self._raise(record.step, current, baseline, slow_for_s)
+        self._normal_blocks = 0 if any(blocks for blocks, _ in self._streaks) else self._normal_blocks + 1
+        if self._normal_blocks:
+            self._add_to_history(current)
+            self._alerted_severity = None if self._normal_blocks >= 10 else self._alerted_severity
 
-    def _times(self, pace: _Pace, usual: _Pace) -> float:
+    def _slowdown_factor(self, current: _MedianStep, baseline: _MedianStep) -> float:
         """How many times slower, beyond what more work explains. Attention's cost grows with its square."""
-        if pace.step_ms - usual.step_ms < self.LEAST_MS or not usual.step_ms:
+        if current.step_ms - baseline.step_ms < self.LEAST_MS or not baseline.step_ms:
             return 1.0
-        more = max(pace.work / usual.work, 1.0) if pace.work and usual.work else 1.0
-        return pace.step_ms / usual.step_ms / more**2
+        work_ratio = max(current.work / baseline.work, 1.0) if current.work and baseline.work else 1.0
+        return current.step_ms / baseline.step_ms / work_ratio**2
 
-    def _remember(self, pace: _Pace) -> None:
+    def _add_to_history(self, current: _MedianStep) -> None:
         self._count += 1
         if self._count % self._stride == 0:
-            self._past.append(pace)
-            if len(self._past) >= self.HISTORY:
-                self._past, self._stride = self._past[::2], self._stride * 2
+            self._history.append(current)
+            if len(self._history) >= self.HISTORY:
+                self._history, self._stride = self._history[::2], self._stride * 2
 
-    def _name(self, step: int, pace: _Pace, usual: _Pace, seconds: float) -> None:
-        times = pace.step_ms / usual.step_ms
-        message = f"a step now takes {ms(pace.step_ms)}, {times:.1f} times the earlier {ms(usual.step_ms)}"
-        waiting = self.run.contention.share(seconds)
-        if waiting >= self.CROWDED or (waiting >= self.BUSY and times * (1 - waiting) < self.BUSY_TIMES):
-            if self._named is None:
-                self._named = "info"
+    def _raise(self, step: int, current: _MedianStep, baseline: _MedianStep, seconds: float) -> None:
+        slowdown = current.step_ms / baseline.step_ms
+        message = f"a step now takes {ms(current.step_ms)}, {slowdown:.1f} times the earlier {ms(baseline.step_ms)}"
+        waiting = self.run.contention.waiting_share(seconds)
+        if waiting >= self.OVERLOADED or (waiting >= self.BUSY and slowdown * (1 - waiting) < self.BUSY_FACTOR):
+            if self._alerted_severity is None:
+                self._alerted_severity = "info"
                 message += f"; the machine is busy, and training waits for a core {waiting:.0%} of the time"
                 self.alert(step, message, "See what else is running, or use fewer workers or threads.", severity="info")
             return
-        self._named = "warning"
+        self._alerted_severity = "warning"
         now, before, phase = max(
-            zip(pace.phases, usual.phases, _PHASES, strict=True), key=lambda each: each[0] - each[1]
+            zip(current.phases, baseline.phases, _PHASES, strict=True), key=lambda each: each[0] - each[1]
         )
-        if now - before > (pace.step_ms - usual.step_ms) / (len(_PHASES) + 1):  # or the split is an older step's
+        if now - before > (current.step_ms - baseline.step_ms) / (len(_PHASES) + 1):  # or the split is an older step's
             message += f"; {phase} time grew most, from {ms(before)} to {ms(now)}"
         self.alert(
             step,
@@ -197,11 +205,11 @@ class GpuThrottled(Rule):
     kind = "gpu_throttled"
     reads = ("gpu/throttled",)
 
-    READINGS = 5
+    BAD_SAMPLES = 5
 
     def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
-        self._episodes = Episodes(self.READINGS, 300)
+        self._episodes = Episodes(self.BAD_SAMPLES, 300)
 
     def examine(self, record: Record, signals: SignalsByRank) -> None:
         for rank, throttled in self.run.by_rank(record, "gpu/throttled").items():
@@ -213,7 +221,7 @@ class GpuThrottled(Rule):
                 ]
                 self.alert(
                     record.step,
-                    f"heat or a hardware brake has held down the GPU's clocks{self.on(rank)} for {self.READINGS} "
+                    f"heat or a hardware brake has held down the GPU's clocks{self.on_rank(rank)} for {self.BAD_SAMPLES} "
                     "readings in a row" + (f" ({', '.join(state)})" if state else ""),
                     "Check its cooling and power supply; nvidia-smi -q -d PERFORMANCE gives the reason.",
                     rank=rank,

@@ -14,7 +14,7 @@ from .rule import Rule, RuleContext, SignalsByRank
 from .words import duration
 
 _SLOW_WORK = re.compile(r"save|evaluat|validat|predict|generate|compile|push_to_hub|upload")  # function names
-_PROMPTS = re.compile(r"ipykernel|IPython|_pyrepl")
+_INTERACTIVE_SHELLS = re.compile(r"ipykernel|IPython|_pyrepl")
 _RUNS_CELL = ("run_code", "runcode")
 _MOST_FRAMES = 12
 
@@ -33,45 +33,45 @@ class Stall(Rule):
         super().__init__(run)
         self._steps_ms: deque[float] = deque(maxlen=100)
         self._silence = (run.heartbeat.at, 0.0)  # since when, and for how long so far
-        self._longest_s = 0.0
-        self._named: int | None = None  # the steps that were done when it stalled
-        self._next_record = 0.0
+        self._longest_silence_s = 0.0
+        self._stalled_after: int | None = None  # the steps that were done when it stalled
+        self._next_record_at = 0.0
 
     def examine(self, record: Record, signals: SignalsByRank) -> None:
         if (step_ms := record.scalars.get("time/step_ms")) is not None:
-            stalled = self._named is not None and record.step == self._named + 1
-            if not stalled and record.step > self.run.start + 1:
+            stalled = self._stalled_after is not None and record.step == self._stalled_after + 1
+            if not stalled and record.step > self.run.steps_before + 1:
                 self._steps_ms.append(step_ms)
 
     def tick(self, take_alerts: Callable[[], list[Alert]]) -> list[Record]:
         heartbeat = self.run.heartbeat
-        at, done, now = heartbeat.at, heartbeat.last_step, heartbeat.clock()
-        if done == self._named:
+        at, last_step, now = heartbeat.at, heartbeat.last_step, heartbeat.clock()
+        if last_step == self._stalled_after:
             self._silence = (at, 0.0)
         else:
             if at != self._silence[0]:
-                self._longest_s = max(self._longest_s, self._silence[1])
+                self._longest_silence_s = max(self._longest_silence_s, self._silence[1])
             self._silence = (at, now - at)
-            if now - at < self.LEAST_S or not self._name(done, now - at):
+            if now - at < self.LEAST_S or not self._raise_if_stalled(last_step, now - at):
                 return []
-            self._named, self._next_record, self._silence = done, now, (at, 0.0)
-        if now < self._next_record:
+            self._stalled_after, self._next_record_at, self._silence = last_step, now, (at, 0.0)
+        if now < self._next_record_at:
             return []
-        self._next_record = now + self.REPEAT_S
-        return [Record(done, time.time(), self.run.progress.stall(), alerts=tuple(take_alerts()))]
+        self._next_record_at = now + self.REPEAT_S
+        return [Record(last_step, time.time(), self.run.progress.stall(), alerts=tuple(take_alerts()))]
 
-    def _name(self, done: int, silent_s: float) -> bool:
+    def _raise_if_stalled(self, last_step: int, silent_s: float) -> bool:
         """Raise the alert, unless the silence has a good reason."""
         heartbeat, total = self.run.heartbeat, self.run.meta.get("total_steps")
         longest_step_s = max(self._steps_ms, default=0.0) / 1000
-        if silent_s < max(self.OVER_STEP * longest_step_s, self.OVER_SILENCE * self._longest_s):
+        if silent_s < max(self.OVER_STEP * longest_step_s, self.OVER_SILENCE * self._longest_silence_s):
             return False
         frame = sys._current_frames().get(heartbeat.thread_id)
-        if frame is None or (total and done >= total):  # training is over, and the monitor was left open
+        if frame is None or (total and last_step >= total):  # training is over, and the monitor was left open
             return False
         stack = traceback.extract_stack(frame)
-        at_prompt = any(_PROMPTS.search(each.filename) for each in stack)
-        if at_prompt and not any(each.name in _RUNS_CELL for each in stack):
+        interactive = any(_INTERACTIVE_SHELLS.search(each.filename) for each in stack)
+        if interactive and not any(each.name in _RUNS_CELL for each in stack):
             return False
         slow_work = (
             not self._steps_ms or heartbeat.phase == "idle" or any(_SLOW_WORK.search(each.name) for each in stack)
@@ -80,11 +80,11 @@ class Stall(Rule):
             return False
         usual = f", where no recent step took more than {duration(longest_step_s)}" if longest_step_s else ""
         phase = "in evaluation or saving, " if heartbeat.phase == "idle" else f"in the {heartbeat.phase} phase, "
-        last = stack[-1]
+        innermost = stack[-1]
         self.alert(
-            done + 1,
-            f"nothing has happened for {duration(silent_s)}{usual}; training{self.on(0)} is {phase}in "
-            f"{last.name} ({last.filename}:{last.lineno})",
+            last_step + 1,
+            f"nothing has happened for {duration(silent_s)}{usual}; training{self.on_rank(0)} is {phase}in "
+            f"{innermost.name} ({innermost.filename}:{innermost.lineno})",
             "In a loader, look for a dead worker or a hung disk. In a collective, another rank has died or taken a "
             "different path.\nThe training thread's stack:\n"
             + "".join(traceback.format_list(stack[-_MOST_FRAMES:])).rstrip(),

@@ -17,10 +17,10 @@ def duration(seconds: float) -> str:
         return f"{seconds * 1000:.3g} ms"
     if seconds < 59.5:
         return f"{seconds:.3g} s"
-    minutes, rest = divmod(round(seconds), 60)
+    minutes, remainder_s = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     if not hours:
-        return f"{minutes}m{rest:02d}s"
+        return f"{minutes}m{remainder_s:02d}s"
     return f"{hours}h{minutes:02d}m" if hours < 48 else f"{hours // 24}d{hours % 24:02d}h"
 
 
@@ -39,7 +39,7 @@ def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
-def some(names: Sequence[str], total: int | None = None, shown: int = 3) -> str:
+def first_few(names: Sequence[str], total: int | None = None, shown: int = 3) -> str:
     """The first few names, and how many more there are."""
     more = (total or len(names)) - len(names[:shown])
     return ", ".join(names[:shown]) + (f" and {more} more" if more else "")

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 # What a driver calls a card → its row in devices.csv. A name that fits none has no peak, and so no MFU.
-_ROWS = {
+_DEVICE_NAME_PATTERNS = {
     r"\bT4$": "T4",
     r"\bP100-PCIE": "P100-PCIe",
     r"\bP100-SXM": "P100-SXM",
@@ -44,7 +44,9 @@ def device_table() -> dict[str, dict[str, str]]:
 
 def listed_name(device_name: str) -> str | None:
     """The name in devices.csv of the card that a driver calls ``device_name``."""
-    return next((row for pattern, row in _ROWS.items() if re.search(pattern, device_name, re.IGNORECASE)), None)
+    return next(
+        (row for pattern, row in _DEVICE_NAME_PATTERNS.items() if re.search(pattern, device_name, re.IGNORECASE)), None
+    )
 
 
 @cache

@@ -17,7 +17,7 @@ from .sink_choices import check_sink
 from .suggest import suggest
 
 _PREFIX = "DEEPSEED_"
-_RESPONSES = ("warn", "stop")
+_ON_ALERT_CHOICES = ("warn", "stop")
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
@@ -53,12 +53,12 @@ class Options:
                 try:
                     values[name] = parse(value)
                 except (TypeError, ValueError) as error:
-                    raise type(error)(f"DeepSeed's {source}={_shown(value)!r}: {error}") from None
+                    raise type(error)(f"DeepSeed's {source}={_without_secrets(value)!r}: {error}") from None
         return cls(**values)
 
     def describe(self) -> dict[str, Any]:
         """The options as plain data, for the run log."""
-        return {field.name: _plain(getattr(self, field.name)) for field in fields(self)}
+        return {field.name: _to_plain_data(getattr(self, field.name)) for field in fields(self)}
 
 
 def disabled(environ: Mapping[str, str] = os.environ) -> bool:
@@ -69,13 +69,13 @@ def disabled(environ: Mapping[str, str] = os.environ) -> bool:
 def misspelt_variables(environ: Mapping[str, str] = os.environ) -> list[str]:
     """A sentence for each ``DEEPSEED_*`` variable that is no option. These only warn: others may own the name."""
     known = [_PREFIX + name.upper() for name in (*_PARSERS, "disable", "serve_token")]
-    strays = (name for name in environ if name.startswith(_PREFIX) and name not in known)
-    return [f"the variable {name} is not an option and is ignored. {suggest(name, known)}" for name in strays]
+    unknown = (name for name in environ if name.startswith(_PREFIX) and name not in known)
+    return [f"the variable {name} is not an option and is ignored. {suggest(name, known)}" for name in unknown]
 
 
-def _plain(value: Any) -> Any:
+def _to_plain_data(value: Any) -> Any:
     if isinstance(value, tuple):
-        return [_plain(item) for item in value]
+        return [_to_plain_data(item) for item in value]
     if isinstance(value, str) and "://" in value:  # a URL may carry a token
         parts = urlsplit(value)
         return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
@@ -84,8 +84,8 @@ def _plain(value: Any) -> Any:
     return value if isinstance(value, str | int | float | None) else type(value).__name__
 
 
-def _shown(value: Any) -> Any:
-    return _plain(tuple(_items(value))) if "://" in repr(value) else value
+def _without_secrets(value: Any) -> Any:
+    return _to_plain_data(tuple(_items(value))) if "://" in repr(value) else value
 
 
 def _number(value: Any, expected: str) -> float:
@@ -97,7 +97,7 @@ def _number(value: Any, expected: str) -> float:
         raise ValueError(f"expected {expected}.") from None
 
 
-def _whole(least: int, alternative: str = "") -> Callable[[Any], int]:
+def _integer_parser(least: int, alternative: str = "") -> Callable[[Any], int]:
     expected = f"{alternative}a whole number of at least {least}"
 
     def parse(value: Any) -> int:
@@ -114,10 +114,10 @@ def _is_auto(value: Any) -> bool:
 
 
 def _every(value: Any) -> str | int:
-    return "auto" if _is_auto(value) else _whole(1, "'auto' or ")(value)
+    return "auto" if _is_auto(value) else _integer_parser(1, "'auto' or ")(value)
 
 
-def _share(value: Any) -> float:
+def _fraction(value: Any) -> float:
     expected = "a share above 0 and at most 1, such as 0.01 for 1%"
     number = _number(value, expected)
     if not 0 < number <= 1:
@@ -135,8 +135,8 @@ def _flag(value: Any) -> bool:
 def _on_alert(value: Any) -> Any:
     if callable(value):
         return value
-    if str(value).lower() not in _RESPONSES:
-        raise ValueError(f"expected 'warn', 'stop' or a function. {suggest(str(value), _RESPONSES)}")
+    if str(value).lower() not in _ON_ALERT_CHOICES:
+        raise ValueError(f"expected 'warn', 'stop' or a function. {suggest(str(value), _ON_ALERT_CHOICES)}")
     return str(value).lower()
 
 
@@ -177,12 +177,12 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "log_dir": _path,
     "sinks": _sinks,
     "every": _every,
-    "overhead_budget": _share,
+    "overhead_budget": _fraction,
     "layers": _patterns,
     "gates": _patterns,
-    "token_budget": _whole(1),
-    "total_steps": _whole(1),
-    "start_step": _whole(0),
+    "token_budget": _integer_parser(1),
+    "total_steps": _integer_parser(1),
+    "start_step": _integer_parser(0),
     "on_alert": _on_alert,
     "strict": _flag,
 }

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 _WINDOW_S = 300.0
 _SPACING_S = 1.0  # keeps the window small when steps are short
-_PAUSE = 3.0  # a gap this many times as long as those on both sides holds an evaluation or a save
+_PAUSE_FACTOR = 3.0  # a gap this many times as long as those on both sides holds an evaluation or a save
 
 
 class _Point(NamedTuple):
@@ -36,11 +36,11 @@ class Progress:
         self._token_budget = token_budget
         self._total_steps = total_steps
         self._window: deque[_Point] = deque()
-        self._last: float | None = None
-        self._gap_s = 0.0  # the latest, less any pause
-        self._pause_s = 0.0  # in the latest gap, until the next shows whether steps have simply become slower
+        self._last_step_at: float | None = None
+        self._last_work_s = 0.0  # the latest, less any pause
+        self._possible_pause_s = 0.0  # in the latest gap, until the next shows whether steps have simply become slower
         self._worked_s = self._paused_s = 0.0
-        self._counted = 0.0  # tokens since this start, which a rate needs even where the total is unknown
+        self._new_tokens = 0.0  # tokens since this start, which a rate needs even where the total is unknown
         self._counts_tokens = False
         self._stalled = False
 
@@ -58,46 +58,46 @@ class Progress:
     def advance(self, step: int, tokens: float | None, clock: float) -> dict[str, float]:
         """Take a finished step, and give its progress scalars."""
         self._tokens = None if self._tokens is None or tokens is None else self._tokens + tokens
-        self._counted, self._counts_tokens = self._counted + (tokens or 0.0), tokens is not None
+        self._new_tokens, self._counts_tokens = self._new_tokens + (tokens or 0.0), tokens is not None
         self._split_gap(clock)
         window = self._window
         if not window or clock - window[-1].clock >= _SPACING_S:
-            window.append(_Point(clock, step, self._counted, self._worked_s))
+            window.append(_Point(clock, step, self._new_tokens, self._worked_s))
         while len(window) > 2 and clock - window[1].clock >= _WINDOW_S:
             window.popleft()
-        then = window[0]
+        oldest = window[0]
 
         scalars = {} if self._tokens is None else {"progress/tokens": self._tokens}
-        if clock > then.clock:
-            scalars["progress/steps_per_s"] = (step - then.step) / (clock - then.clock)
+        if clock > oldest.clock:
+            scalars["progress/steps_per_s"] = (step - oldest.step) / (clock - oldest.clock)
             if self._counts_tokens:
-                scalars["progress/tokens_per_s"] = (self._counted - then.tokens) / (clock - then.clock)
+                scalars["progress/tokens_per_s"] = (self._new_tokens - oldest.tokens) / (clock - oldest.clock)
         if self._token_budget and self._tokens is not None:
-            done, gained, total = self._tokens, self._counted - then.tokens, self._token_budget
+            done, gained, total = self._tokens, self._new_tokens - oldest.tokens, self._token_budget
         elif self._total_steps:
-            done, gained, total = step, step - then.step, self._total_steps
+            done, gained, total = step, step - oldest.step, self._total_steps
         else:
             return scalars
         scalars["progress/fraction"] = min(done / total, 1.0)
-        if gained > 0 and self._worked_s > then.worked_s:
-            work_s = max(total - done, 0) * (self._worked_s - then.worked_s) / gained
-            scalars["progress/eta_s"] = work_s * (1 + (self._paused_s + self._pause_s) / self._worked_s)
+        if gained > 0 and self._worked_s > oldest.worked_s:
+            work_s = max(total - done, 0) * (self._worked_s - oldest.worked_s) / gained
+            scalars["progress/eta_s"] = work_s * (1 + (self._paused_s + self._possible_pause_s) / self._worked_s)
         return scalars
 
     def _split_gap(self, clock: float) -> None:
         """Divide the time since the last step into work and pause."""
-        last, self._last = self._last, clock
+        last, self._last_step_at = self._last_step_at, clock
         stalled, self._stalled = self._stalled, False
         if last is None:
             return
-        gap_s, before_s = clock - last, self._gap_s
-        if self._pause_s:
-            if gap_s * _PAUSE < before_s + self._pause_s:
-                self._paused_s += self._pause_s
+        gap_s, previous_s = clock - last, self._last_work_s
+        if self._possible_pause_s:
+            if gap_s * _PAUSE_FACTOR < previous_s + self._possible_pause_s:
+                self._paused_s += self._possible_pause_s
             else:
-                self._worked_s += self._pause_s
-                before_s += self._pause_s
-        long = before_s > 0 and (stalled or gap_s > _PAUSE * before_s)
-        self._gap_s = before_s if long else gap_s
-        self._pause_s = gap_s - before_s if long and not stalled else 0.0
-        self._worked_s += self._gap_s
+                self._worked_s += self._possible_pause_s
+                previous_s += self._possible_pause_s
+        is_long = previous_s > 0 and (stalled or gap_s > _PAUSE_FACTOR * previous_s)
+        self._last_work_s = previous_s if is_long else gap_s
+        self._possible_pause_s = gap_s - previous_s if is_long and not stalled else 0.0
+        self._worked_s += self._last_work_s

@@ -40,13 +40,13 @@ class Worker(Generic[Item]):
 
     def offer(self, item: Item, size: int = 1) -> bool:
         """Queue an item if there is room."""
-        held = self._size_in - self._size_out
-        if held and held + size > self._capacity:
+        queued_size = self._size_in - self._size_out
+        if queued_size and queued_size + size > self._capacity:
             return False
         self._size_in += size
         self._count_in += 1
         self._inbox.append((item, size))
-        if held > self._capacity // 8:
+        if queued_size > self._capacity // 8:
             self._wake.set()
         return True
 

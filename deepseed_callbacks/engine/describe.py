@@ -58,18 +58,18 @@ def _run_directory(options: Options, framework: FrameworkInfo) -> Path:
 
 def _class_name(model: Any) -> str:
     """FSDP2 gives a model a subclass of its own making, with the user's class as the last base."""
-    kind = type(model)
-    return (kind.__bases__[-1] if is_a(model, "FSDPModule") else kind).__name__
+    model_class = type(model)
+    return (model_class.__bases__[-1] if is_a(model, "FSDPModule") else model_class).__name__
 
 
 def describe_model(layout: Layout) -> dict[str, Any]:
     model, sizes = layout.model, layout.sizes()
-    metadata: dict[str, Any] = {"class": _class_name(unwrap_model(model))}
+    description: dict[str, Any] = {"class": _class_name(unwrap_model(model))}
     if sizes:
-        metadata["parameters"] = sum(size for size, _ in sizes)
-        metadata["trainable_parameters"] = sum(size for size, trains in sizes if trains)
+        description["parameters"] = sum(size for size, _ in sizes)
+        description["trainable_parameters"] = sum(size for size, trainable in sizes if trainable)
     name = getattr(getattr(hugging_face_model(model), "config", None), "name_or_path", None)
-    return metadata | ({"name": str(name)} if name else {})
+    return description | ({"name": str(name)} if name else {})
 
 
 def describe_hardware(device: Device, world_size: int) -> dict[str, Any]:

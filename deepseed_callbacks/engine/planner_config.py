@@ -27,36 +27,43 @@ class PlannerConfigRecorder:
 
     def __init__(self, context: RunContext) -> None:
         self._context = context
-        self._fixed: dict[str, Any] | None = None
-        self._forwards = 0  # in the first step
+        self._fixed_config: dict[str, Any] | None = None
+        self._first_step_forwards = 0  # in the first step
         self._shape, self._positions = (0, 0), 0
 
     def forward_begin(self, batch: Batch, first_step: bool) -> None:
         larger = batch.positions > self._positions
         if larger and batch.shape:
             self._shape, self._positions = (batch.shape[0], batch.shape[1]), batch.positions
-        self._forwards += first_step
+        self._first_step_forwards += first_step
         if first_step or larger:
             self._context.guard.attempt("recording the run's settings", self._record)
 
     def _record(self) -> None:
         layout, (rows, length) = self._context.layout, self._shape
-        if self._fixed is None:
-            self._fixed = {"unplannable": "its settings could not be read."}  # stays, if the reading fails
+        if self._fixed_config is None:
+            self._fixed_config = {"unplannable": "its settings could not be read."}  # stays, if the reading fails
             try:
-                self._fixed = _fixed_settings(self._context)
+                self._fixed_config = _read_fixed_config(self._context)
             except PlanError as error:
-                self._fixed = {"unplannable": str(error).removeprefix("model.hf: ")}
-        if "unplannable" in self._fixed or not length:
-            reason = self._fixed.get("unplannable", "no token ids were seen among the model's inputs.")
+                self._fixed_config = {"unplannable": str(error).removeprefix("model.hf: ")}
+        if "unplannable" in self._fixed_config or not length:
+            reason = self._fixed_config.get("unplannable", "no token ids were seen among the model's inputs.")
             self._context.metadata.set("setup", {"unplannable": reason})
             return
-        devices, micro = layout.world_size * layout.data_parallel_devices, -(-rows // layout.data_parallel_devices)
-        data = {"gbs": micro * devices * max(self._forwards, 1), "seqlen": length, "microbatch_sz": micro}
-        self._context.metadata.set("setup", self._fixed | {"data": data, "hardware": {"num_devices": devices}})
+        devices, micro_batch_size = (
+            layout.world_size * layout.data_parallel_devices,
+            -(-rows // layout.data_parallel_devices),
+        )
+        data = {
+            "gbs": micro_batch_size * devices * max(self._first_step_forwards, 1),
+            "seqlen": length,
+            "microbatch_sz": micro_batch_size,
+        }
+        self._context.metadata.set("setup", self._fixed_config | {"data": data, "hardware": {"num_devices": devices}})
 
 
-def _fixed_settings(context: RunContext) -> dict[str, Any]:
+def _read_fixed_config(context: RunContext) -> dict[str, Any]:
     layout = context.layout
     model: Any = hugging_face_model(layout.model)
     if not is_a(model, "PreTrainedModel"):
@@ -77,7 +84,7 @@ def _fixed_settings(context: RunContext) -> dict[str, Any]:
     )
     offload = sharding.get("offload", ())
     return {
-        "model": shape | _adapters(model),
+        "model": shape | _lora_config(model),
         "precision": _precision(context, deepspeed),
         "performance": {
             "activation_checkpointing_type": "full" if checkpointed else "none",
@@ -124,19 +131,22 @@ def _optimizer(layout: Layout) -> dict[str, Any]:
     if kind == "sgd" and not defaults.get("momentum"):
         kind = "sgd_no_momentum"
     # On a GPU, torch's optimizers update all tensors together, with a temporary copy, unless they are fused.
-    together = "foreach" in defaults and not defaults.get("fused") and defaults["foreach"] is not False
-    return {"optimizer_type": kind, "fused": not (together and (defaults["foreach"] or layout.device().type != "cpu"))}
+    uses_foreach = "foreach" in defaults and not defaults.get("fused") and defaults["foreach"] is not False
+    return {
+        "optimizer_type": kind,
+        "fused": not (uses_foreach and (defaults["foreach"] or layout.device().type != "cpu")),
+    }
 
 
-def _adapters(model: nn.Module) -> dict[str, Any]:
+def _lora_config(model: nn.Module) -> dict[str, Any]:
     adapted: dict[str, Any] = {
         name: module for name, module in model.named_modules() if is_a(module, "LoraLayer") and "pooler" not in name
     }
     layer = next((each for each in adapted.values() if len(each.lora_A)), None)
     if layer is None:
         return {}
-    if odd := next((name for name in adapted if target_name(name) not in TARGETS), None):
-        raise PlanError(f"it has an adapter on {odd}, and the planner covers only attention and dense MLPs.")
+    if unsupported := next((name for name in adapted if target_name(name) not in TARGETS), None):
+        raise PlanError(f"it has an adapter on {unsupported}, and the planner covers only attention and dense MLPs.")
     adapter = next(iter(layer.lora_A))
     base = layer.get_base_layer()
     return {

@@ -62,12 +62,12 @@ class _LightningRun(Adapter):
         )
         monitor = self.open(strategy.model, trainer.optimizers, framework, getattr(precision, "scaler", None))
         self._in_step = self._in_update = self._updated = False
-        self._part_hooks: list[ForwardHooks] = []
-        self._returned: Any = None
-        self._backwarded: Any = None
+        self._submodule_hooks: list[ForwardHooks] = []
+        self._returned_loss: Any = None
+        self._backward_loss: Any = None
         self._deepspeed = DeepSpeedEvents.if_engine(monitor, partial(setattr, self, "_updated", True))
         patcher = monitor.patcher
-        monitor.on_close(self._part_hooks.clear)
+        monitor.on_close(self._submodule_hooks.clear)
         patcher.wrap(strategy, "training_step", partial(self._training_step, strategy))
         patcher.wrap(strategy, "backward", self._backward)
         patcher.wrap(trainer, "save_checkpoint", self.count_as_idle)
@@ -81,24 +81,24 @@ class _LightningRun(Adapter):
 
     def _follow_manual_optimization(self, monitor: StepMonitor, module: Any) -> None:
         """Forwards may follow a backward within one training step, and optimizers may be stepped unwrapped."""
-        for part in (part for child in module.children() for part in root_modules(child)):
-            hooks = ForwardHooks(part, partial(self.event, self._resume_forward), lambda output: None)
+        for submodule in (submodule for child in module.children() for submodule in root_modules(child)):
+            hooks = ForwardHooks(submodule, partial(self.event, self._on_submodule_forward), lambda output: None)
             hooks.attach()
-            self._part_hooks.append(hooks)
+            self._submodule_hooks.append(hooks)
             monitor.on_close(hooks.detach)
         for index, optimizer in enumerate(() if self._deepspeed else monitor.layout.optimizers):
             for register, event in (
                 (optimizer.register_step_pre_hook, StepMonitor.update_begin),
                 (optimizer.register_step_post_hook, StepMonitor.update_end),
             ):
-                hook = Hook(optimizer, partial(monitor.dispatch, self._raw_update, event, monitor, index))
+                hook = Hook(optimizer, partial(monitor.dispatch, self._on_unwrapped_update, event, monitor, index))
                 monitor.on_close(register(hook).remove)
 
-    def _resume_forward(self, monitor: StepMonitor, args: Any, kwargs: Any) -> None:
+    def _on_submodule_forward(self, monitor: StepMonitor, args: Any, kwargs: Any) -> None:
         if self._in_step and not in_backward():
             monitor.extra_forward_begin()
 
-    def _raw_update(self, event: Any, monitor: StepMonitor, index: int, args: Any, kwargs: Any) -> None:
+    def _on_unwrapped_update(self, event: Any, monitor: StepMonitor, index: int, args: Any, kwargs: Any) -> None:
         if not self._in_update:
             self._updated = True
             event(monitor, index)
@@ -117,7 +117,7 @@ class _LightningRun(Adapter):
         if self._deepspeed is None:  # a fine-tuning schedule may have replaced them
             monitor.layout.use_optimizers([unwrap_optimizer(each) for each in strategy.optimizers])
         monitor.forward_begin(batch, {})
-        for hooks in self._part_hooks if monitor.step.deep else ():  # back in front of the layers' hooks
+        for hooks in self._submodule_hooks if monitor.step.deep else ():  # back in front of the layers' hooks
             hooks.pause()
             hooks.attach()
 
@@ -125,7 +125,7 @@ class _LightningRun(Adapter):
         loss = output.get("loss") if isinstance(output, Mapping) else output
         if monitor.timeline.phase == FORWARD:
             monitor.forward_end(loss)
-        self._returned = monitor.step.read_later(loss) if isinstance(loss, torch.Tensor) else None
+        self._returned_loss = monitor.step.read_later(loss) if isinstance(loss, torch.Tensor) else None
 
     def _backward(self, backward: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
         self.event(self._before_backward, loss)
@@ -138,7 +138,7 @@ class _LightningRun(Adapter):
             if monitor.timeline.phase == FORWARD:
                 monitor.forward_end(loss)
             value = loss.detach().float().mean()
-            self._backwarded = value if self._backwarded is None else self._backwarded + value
+            self._backward_loss = value if self._backward_loss is None else self._backward_loss + value
         monitor.backward_begin()
 
     def _after_backward(self, monitor: StepMonitor) -> None:
@@ -169,8 +169,8 @@ class _LightningRun(Adapter):
                 event(monitor, index)
 
     def end_batch(self, monitor: StepMonitor) -> None:
-        loss, updated = self._backwarded if self._returned is None else self._returned, self._updated
-        self._returned, self._backwarded, self._updated = None, None, False
+        loss, updated = self._backward_loss if self._returned_loss is None else self._returned_loss, self._updated
+        self._returned_loss, self._backward_loss, self._updated = None, None, False
         monitor.micro_batch_end(MicroBatchResult(loss), last=updated)
         if updated:
             monitor.step_end()
@@ -197,7 +197,7 @@ class DeepSeedLightningCallback(_Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._state = dict(state_dict)
 
-    def _remember(self, trainer: Any) -> None:
+    def _update_checkpoint_state(self, trainer: Any) -> None:
         # Lightning's own step counts each optimizer apart, so ours is kept beside it.
         if (monitor := self._run.monitor) is not None:
             self._state = {
@@ -207,13 +207,13 @@ class DeepSeedLightningCallback(_Callback):
             }
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        continues = trainer.global_step > 0 and self._state.get("global_step") == trainer.global_step
-        self._run.begin(trainer, pl_module, self._state if continues else None)
-        self._remember(trainer)
+        resumes = trainer.global_step > 0 and self._state.get("global_step") == trainer.global_step
+        self._run.begin(trainer, pl_module, self._state if resumes else None)
+        self._update_checkpoint_state(trainer)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._run.event(self._run.end_batch)
-        self._remember(trainer)
+        self._update_checkpoint_state(trainer)
         self._run.handle_alerts()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:

@@ -29,14 +29,18 @@ def _runs_dir(trainer: Any) -> Path:
     """A folder that the user's `tensorboard --logdir` covers."""
     for callback in trainer.callback_handler.callbacks:
         if (writer := getattr(callback, "tb_writer", None)) is not None:
-            theirs, default = Path(writer.get_logdir()), Path(trainer.args.output_dir, "runs")
-            if "://" not in writer.get_logdir() and not theirs.resolve().is_relative_to(default.resolve()):
-                return theirs
-    named = os.environ.get("TENSORBOARD_LOGGING_DIR")
-    return Path(named).expanduser() if named and "://" not in named else Path(trainer.args.output_dir, "runs")
+            writer_dir, default = Path(writer.get_logdir()), Path(trainer.args.output_dir, "runs")
+            if "://" not in writer.get_logdir() and not writer_dir.resolve().is_relative_to(default.resolve()):
+                return writer_dir
+    from_environment = os.environ.get("TENSORBOARD_LOGGING_DIR")
+    return (
+        Path(from_environment).expanduser()
+        if from_environment and "://" not in from_environment
+        else Path(trainer.args.output_dir, "runs")
+    )
 
 
-def _where_errors_pass(trainer: Any) -> list[tuple[Any, str]]:
+def _methods_that_may_raise(trainer: Any) -> list[tuple[Any, str]]:
     """The methods through which an error leaves the training loop, which is itself running too early to be wrapped."""
     if hasattr(trainer, "_run_epoch"):
         return [(trainer, "_run_epoch")]
@@ -73,27 +77,29 @@ class _TrainerRun(Adapter):
         )
         monitor = self.open(trainer.model_wrapped, [trainer.optimizer], framework, accelerator.scaler)
         self._deepspeed = DeepSpeedEvents.if_engine(monitor)
-        self._in_step = self._gradients_read = False
+        self._in_step = self._gradients_reported = False
         patcher = monitor.patcher
-        for owner, method in _where_errors_pass(trainer):
-            marks = getattr(getattr(owner, method), "__dict__", {})  # a scheduler warns if its own is gone from `step`
+        for owner, method in _methods_that_may_raise(trainer):
+            attributes = getattr(
+                getattr(owner, method), "__dict__", {}
+            )  # a scheduler warns if its own is gone from `step`
             patcher.wrap(owner, method, self.close_on_error)
-            vars(getattr(owner, method)).update(marks)
-        patcher.wrap(trainer, "get_batch_samples", self._fetch)
+            vars(getattr(owner, method)).update(attributes)
+        patcher.wrap(trainer, "get_batch_samples", self._get_batch_samples)
         patcher.wrap(trainer, "training_step", partial(self._training_step, accelerator))
         patcher.wrap(accelerator, "backward", partial(self._backward, accelerator))
         if self._deepspeed is None:
-            patcher.wrap(accelerator, "clip_grad_norm_", self._clip)
+            patcher.wrap(accelerator, "clip_grad_norm_", self._clip_grad_norm)
         self.save_state(state)
         self.event(StepMonitor.gap_begin, OTHER)
 
-    def _fetch(self, fetch: Any, *args: Any, **kwargs: Any) -> Any:
+    def _get_batch_samples(self, fetch: Any, *args: Any, **kwargs: Any) -> Any:
         self.event(StepMonitor.gap_begin, DATA)
         return fetch(*args, **kwargs)
 
     def _training_step(self, accelerator: Any, step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         self.event(StepMonitor.forward_begin, (inputs,), {})
-        self._in_step, self._gradients_read = True, self._deepspeed is not None
+        self._in_step, self._gradients_reported = True, self._deepspeed is not None
         try:
             loss = self.close_on_error(step, model, inputs, *args, **kwargs)
         finally:
@@ -102,7 +108,7 @@ class _TrainerRun(Adapter):
         return loss
 
     def _end_micro_batch(self, monitor: StepMonitor, loss: Any, accelerator: Any) -> None:
-        if accelerator.sync_gradients and not self._gradients_read:  # a subclass has run the backward its own way
+        if accelerator.sync_gradients and not self._gradients_reported:  # a subclass has run the backward its own way
             monitor.gradients_ready()
         monitor.micro_batch_end(MicroBatchResult(loss, loss_is_share=True), last=False)
 
@@ -114,11 +120,11 @@ class _TrainerRun(Adapter):
         result = backward(loss, **kwargs)
         self.event(StepMonitor.backward_end)
         if accelerator.sync_gradients and self._deepspeed is None:
-            self._gradients_read = True
+            self._gradients_reported = True
             self.event(StepMonitor.gradients_ready)
         return result
 
-    def _clip(self, clip: Any, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
+    def _clip_grad_norm(self, clip: Any, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
         norm = clip(parameters, max_norm, norm_type)
         if norm is not None and norm_type == 2:
             self.event(StepMonitor.report_gradient_norm, norm)
@@ -185,13 +191,13 @@ class DeepSeedCallback(TrainerCallback):
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any) -> None:
         self._run.event(StepMonitor.idle_end)
-        named = {
+        eval_metrics = {
             f"eval/{key.removeprefix('eval_')}": value
             for key, value in (metrics or {}).items()
             if key not in ("epoch", "num_input_tokens_seen") and not isinstance(value, str | list | dict | None)
         }
-        if state.is_world_process_zero and not self._run.log(named):
-            self._early = (state.global_step, (self._early[1] if self._early else {}) | named)
+        if state.is_world_process_zero and not self._run.log(eval_metrics):
+            self._early = (state.global_step, (self._early[1] if self._early else {}) | eval_metrics)
 
     def on_predict(self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any) -> None:
         self._run.event(StepMonitor.idle_end)

@@ -16,19 +16,19 @@ class AlertHandler:
 
     def __init__(self, on_alert: str | Callable[[Alert], object]) -> None:
         self._on_alert = on_alert
-        self._waiting: deque[Alert] = deque(maxlen=1000)
+        self._pending: deque[Alert] = deque(maxlen=1000)
         self.acts = on_alert != "warn"
 
     def offer(self, alert: Alert, announce: bool) -> None:
         if announce and isinstance(self._on_alert, str):
             _log.log(logging.getLevelName(alert.severity.upper()), "DeepSeed: %s. %s", alert.message, alert.hint)
         if self.acts:
-            self._waiting.append(alert)
+            self._pending.append(alert)
 
     def handle_pending(self, may_stop: bool = True) -> None:
         """An exception from the user's own function is theirs, and goes through: it may be their way to stop."""
-        while self._waiting:
-            alert = self._waiting.popleft()
+        while self._pending:
+            alert = self._pending.popleft()
             if callable(self._on_alert):
                 self._on_alert(alert)
             elif alert.severity == "error" and may_stop:

@@ -47,12 +47,12 @@ class RecordPipeline(MetricsWorker):
         self._heartbeat, self._gatherer = heartbeat, gatherer or Gatherer()
         self._tokens_before, self._finalize_steps = tokens_before, finalize_steps
         self._epochs_before: float | None = None
-        self._estimated: set[str] = set()
+        self._estimated_layers: set[str] = set()
         self._log = RunLog(self.log_dir, self._meta)
         self._sinks = sinks
-        sinks.prepare(self._meta, guard, metadata, self._catch_up)
+        sinks.prepare(self._meta, guard, metadata, self._flush_for_tracker)
 
-    def _catch_up(self, seconds: float) -> None:
+    def _flush_for_tracker(self, seconds: float) -> None:
         """On the thread that ends a tracker's run. No event may follow to bring in a device's last steps."""
         if threading.get_ident() == self._heartbeat.thread_id and (finalize := self._finalize_steps()) is not None:
             finalize()
@@ -72,7 +72,7 @@ class RecordPipeline(MetricsWorker):
         self._guard.attempt(topic, work, *args, hold=True)
 
     def begin(self) -> None:
-        self._attempt("reading the earlier run", self._recall)
+        self._attempt("reading the earlier run", self._restore_totals)
         self._progress = Progress(
             self._tokens_before, self._epochs_before, self._meta.get("token_budget"), self._meta.get("total_steps")
         )
@@ -81,22 +81,22 @@ class RecordPipeline(MetricsWorker):
         self._attempt("making a record", self._gather, [], False)  # tells the other ranks that we are here
         self._sinks.start()
 
-    def _recall(self) -> None:
+    def _restore_totals(self) -> None:
         """Take up the totals where a resumed run left them."""
-        done = (self._meta["first_step"] or 1) - 1
-        if done == 0:
+        steps_done = (self._meta["first_step"] or 1) - 1
+        if steps_done == 0:
             self._tokens_before = self._epochs_before = 0
         elif self.log_dir.is_dir():
             reader = RunReader(self.log_dir)
             reader.refresh()
             steps, totals = reader.history.scalars["progress/tokens"].arrays()
-            self._tokens_before = next((float(total) for total in totals[steps == done]), self._tokens_before)
-            if done in reader.history.times.arrays()[0]:
+            self._tokens_before = next((float(total) for total in totals[steps == steps_done]), self._tokens_before)
+            if steps_done in reader.history.times.arrays()[0]:
                 steps, epochs = reader.history.scalars["train/epoch"].arrays()
-                self._epochs_before = float(epochs[steps <= done].max(initial=0))
+                self._epochs_before = float(epochs[steps <= steps_done].max(initial=0))
         if self._tokens_before is None:
             self._metadata.mark_unavailable(
-                ["progress/tokens"], f"The run log does not say how many tokens {done} steps had used."
+                ["progress/tokens"], f"The run log does not say how many tokens {steps_done} steps had used."
             )
 
     def handle(self, items: list[RankMetrics]) -> None:
@@ -106,35 +106,37 @@ class RecordPipeline(MetricsWorker):
             if self._never_closed:
                 self._metadata.set("state", "finished")
             began = time.monotonic()
-            while self._expects_more(time.monotonic() - began):
+            while self._should_wait_for_ranks(time.monotonic() - began):
                 time.sleep(0.02)
                 self._attempt("making a record", self._gather, [], False)
             self._attempt("making a record", self._gather, [], True)
         else:
-            self._attempt("the alert rules", self._tick)
-        self._attempt(DISK_TOPIC, self._store)
+            self._attempt("the alert rules", self._check_for_stall)
+        self._attempt(DISK_TOPIC, self._flush_log)
         if self._published:
             self._sinks.wake(self._urgent)
 
-    def _expects_more(self, waited_s: float) -> bool:
+    def _should_wait_for_ranks(self, waited_s: float) -> bool:
         """A rank that is still open posts, within one period, what it logged after the last step."""
         if self._gatherer.waiting:
             return waited_s < _LAST_RANKS_S
         return waited_s < 1.5 * self._period_s and self._gatherer.others_open
 
-    def _gather(self, all_metrics: Sequence[RankMetrics], give_up: bool) -> None:
-        for merged in self._gatherer.take(all_metrics, give_up):
-            self._guard.attempt("making a record", self._emit, merged, hold=True)
+    def _gather(self, own_metrics: Sequence[RankMetrics], stop_waiting: bool) -> None:
+        for merged in self._gatherer.gather(own_metrics, stop_waiting):
+            self._guard.attempt("making a record", self._make_record, merged, hold=True)
 
-    def _tick(self) -> None:
+    def _check_for_stall(self) -> None:
         for record in self._alert_engine.tick():
             self._publish(record, 8)
 
-    def _emit(self, merged: Merged) -> None:
+    def _make_record(self, merged: Merged) -> None:
         record = assemble(merged, self._meta["layers"], self._progress)
         if "update_ratio" in record.layers:
-            self._estimated.update(merged.metrics.estimated)
-            self._metadata.set("estimated", {"update_ratio": [n for n in self._meta["layers"] if n in self._estimated]})
+            self._estimated_layers.update(merged.metrics.estimated)
+            self._metadata.set(
+                "estimated", {"update_ratio": [n for n in self._meta["layers"] if n in self._estimated_layers]}
+            )
         alerts: list[Alert] = []
         self._guard.attempt("the alert rules", self._examine, record, merged, alerts, hold=True)
         size = merged.metrics.size() + sum(map(len, merged.ranks.values()))
@@ -148,19 +150,19 @@ class RecordPipeline(MetricsWorker):
             return
         self._published = True
         self._urgent |= record.step == self._meta["first_step"]
-        self._keep(record)
+        self._log_and_offer_alerts(record)
         self._sinks.send(record, size)
 
-    def _keep(self, record: Record) -> None:
+    def _log_and_offer_alerts(self, record: Record) -> None:
         if not self._log.write(record):
             self._count_dropped()
         if record.alerts and self._alert_handler.acts:
-            self._gatherer.share(record.alerts)
+            self._gatherer.broadcast_alerts(record.alerts)
         for alert in record.alerts:
             self._urgent = True
             self._offer_alert(alert, announce=not self._sinks.prints_alerts)
 
-    def _store(self) -> None:
+    def _flush_log(self) -> None:
         if changes := self._metadata.take_changes():
             self._log.amend(changes)
         self._log.flush()
@@ -168,5 +170,5 @@ class RecordPipeline(MetricsWorker):
     def end(self) -> None:
         self._gatherer.close()
         self._sinks.close(self._deadline - _LAST_WRITE_S)
-        self._attempt(DISK_TOPIC, self._store)
+        self._attempt(DISK_TOPIC, self._flush_log)
         self._attempt(DISK_TOPIC, self._log.close)

@@ -53,7 +53,7 @@ def test_a_nan_is_raised_once_per_episode():
     assert [(alert.step, alert.severity) for alert in bench.alerts] == [(5, "error"), (166, "error")]
 
 
-def test_the_rank_where_a_nan_was_born_is_named_and_not_those_that_it_reached():
+def test_the_rank_where_a_nan_began_is_named_and_not_those_that_it_reached():
     averaged = {"non_finite": NonFiniteOrigin("backward", "head", on_this_rank=False)}
     born = {"non_finite": NonFiniteOrigin("forward", "layers.4")}
     alert = Bench(ranks=3).feed({}, 36).feed(NAN, signals={0: averaged, 1: born, 2: averaged}).only("non_finite")
@@ -64,7 +64,7 @@ def test_the_rank_where_a_nan_was_born_is_named_and_not_those_that_it_reached():
     assert Bench(ranks=2).feed(NAN, signals={0: born, 1: born}).found() == [("non_finite", 1, "layers.4", None)]
 
 
-def test_a_skipped_overflow_is_no_alert_and_a_skipped_nan_loss_does_not_hide_a_later_harm():
+def test_a_skipped_overflow_is_no_alert_and_a_skipped_nan_loss_does_not_hide_a_later_nan_update():
     skipped = {"train/loss": 1.0, "train/grad_norm": math.inf, "train/skipped": 1, "train/loss_scale": 1024}
     bench = Bench().feed(skipped).feed(skipped | NAN).feed(NAN | {"train/skipped": 0})
     assert [(alert.step, alert.severity) for alert in bench.alerts] == [(2, "warning"), (3, "error")]
@@ -100,13 +100,13 @@ def test_healthy_loss_curves_raise_nothing(curve):
     assert bench.feed(lambda step: {"train/loss": CURVES[curve](step, bench.random)}, 5000).alerts == []
 
 
-def test_a_loss_that_turns_ragged_is_raised_once():
+def test_a_loss_that_turns_noisy_is_raised_once():
     bench = Bench()
     bench.feed(noisy(bench, noise=0.02), 160).feed(noisy(bench, noise=0.4), 300)
     assert [alert.step for alert in bench.alerts if alert.kind == "loss_variance"] == [192]
 
 
-def test_finding_the_loss_scale_is_no_collapse_but_losing_it_is():
+def test_skipped_updates_at_the_start_are_no_collapse_but_later_ones_are():
     def skip(start, first):
         return lambda step: {"train/skipped": 1, "train/loss_scale": start / 2 ** (step - first)}
 
@@ -146,7 +146,7 @@ def without_gradient(*layers):
     return {"missing_gradients": report}
 
 
-def test_a_cut_is_one_alert_at_its_last_layer_and_comes_again_only_after_a_cure():
+def test_a_detached_graph_is_one_alert_at_its_last_layer_and_repeats_only_after_recovery():
     cut = {0: without_gradient("embed", *BLOCKS[:3])}
     bench = Bench().feed({}, 3, signals=cut).feed(signals={0: without_gradient()}).feed(signals=cut)
     assert bench.found() == [("no_gradient", 1, "layers.2", None), ("no_gradient", 5, "layers.2", None)]

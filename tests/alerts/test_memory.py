@@ -55,7 +55,7 @@ def test_growth_that_is_no_leak(shape):
     assert Bench().feed(lambda step: {"memory/allocated_bytes": GB + SHAPES[shape](step)}, 5000).alerts == []
 
 
-def test_very_slow_growth_is_only_noted():
+def test_very_slow_growth_is_only_an_info():
     bench = Bench().feed(lambda step: {"memory/allocated_bytes": GB + step * 5000}, 6000)
     assert bench.only("memory_leak").severity == "info"
 

@@ -86,7 +86,7 @@ def test_a_function_gets_the_alert_on_the_training_thread_and_so_do_the_sinks():
     assert calls == [(run.alerts[0], threading.get_ident())] and sent == run.alerts
 
 
-def test_an_exception_from_the_users_function_is_theirs():
+def test_an_exception_from_the_users_function_propagates():
     model = mlp()
     poison(model[3], 2)
     with pytest.raises(ZeroDivisionError):

@@ -44,7 +44,7 @@ def test_where_phases_are_sampled_a_slowdown_names_the_right_phase_or_none(slow,
     assert alert.message.endswith(ending)
 
 
-def test_a_slow_creep_is_found_against_the_whole_past():
+def test_a_gradual_slowdown_is_found_against_the_whole_run():
     assert Bench().feed(lambda step: times(backward=60 + step / 40), 5000).only("slowdown").severity == "warning"
 
 
@@ -121,7 +121,7 @@ def test_one_ranks_slow_loader_is_named_with_its_rank():
     assert bench.found() == [("data_bottleneck", 12, None, 1)]
 
 
-def test_throttling_must_last():
+def test_only_sustained_throttling_is_reported():
     def state(throttled):
         return {"gpu/throttled": {0: 0, 1: throttled}, "gpu/temperature_c": {0: 60, 1: 91}}
 
@@ -151,7 +151,7 @@ def test_a_stall_names_the_phase():
 @pytest.mark.parametrize(
     ("step_ms", "phase", "limit_s"), [(20_000, "data", 200), (100, "idle", 600), (None, "data", 600)]
 )
-def test_long_steps_pauses_and_the_first_step_get_longer(step_ms, phase, limit_s):
+def test_long_steps_pauses_and_the_first_step_get_a_longer_stall_limit(step_ms, phase, limit_s):
     bench = Bench().feed({"time/step_ms": step_ms}, 5 if step_ms else 0)
     bench.heartbeat.phase = phase
     bench.wait(limit_s - 2)

@@ -59,7 +59,7 @@ def test_the_rate_forgets_what_is_older_than_five_minutes_and_the_fraction_stops
     }
 
 
-def test_the_first_rate_after_a_resume_is_this_starts_own_even_when_the_total_is_unknown():
+def test_the_first_rate_after_a_resume_counts_only_new_tokens_even_when_the_total_is_unknown():
     for before in (1_000_000, None):
         progress = Progress(before, 0, None, None)
         assert "progress/tokens_per_s" not in progress.advance(601, 100, 30.0)
@@ -75,7 +75,7 @@ def test_the_eta_allows_for_evaluations_that_are_rarer_than_the_window():
         assert etas[step] == pytest.approx((20_000 - step) * 1.25, rel=0.03)
 
 
-def test_a_stall_reads_as_zero_and_is_not_expected_again():
+def test_a_stall_gives_zero_rates_and_is_left_out_of_the_eta():
     progress = Progress(0, 0, None, 1000)
     for step in range(1, 101):
         progress.advance(step, 10, step)

@@ -18,7 +18,7 @@ from ...core.schema import Alert
 from . import wire
 from .job import Job
 from .merge import Merged, Merger
-from .wire import Rows, Tail, Wire
+from .wire import KeyReader, Rows, Wire
 
 GRACE_S = 2.5  # how long a step waits for a late rank, unless steps are longer than that
 _LONGEST_GRACE_S = 60.0
@@ -34,11 +34,11 @@ class Gatherer:
     waiting = 0
     others_open = False  # whether another rank may yet post something
 
-    def take(self, all_metrics: Sequence[RankMetrics], give_up: bool = False) -> list[Merged]:
+    def gather(self, own_metrics: Sequence[RankMetrics], stop_waiting: bool = False) -> list[Merged]:
         """Take rank 0's new readings, and give those that are ready. With ``give_up``, all are."""
-        return [Merged.alone(metrics) for metrics in all_metrics]
+        return [Merged.alone(metrics) for metrics in own_metrics]
 
-    def share(self, alerts: Sequence[Alert]) -> None:
+    def broadcast_alerts(self, alerts: Sequence[Alert]) -> None:
         """Pass alerts on to the other ranks."""
 
     def close(self) -> None: ...
@@ -50,39 +50,45 @@ class StoreGatherer(Gatherer):
         job: Job,
         meta: Mapping[str, Any],
         batch_replicas: int,
-        whole: bool,
+        holds_whole_tensors: bool,
         metadata: RunMetadata,
         guard: Guard,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._job: Job | None = job
-        self._world_size, self._log_dir, self._whole = job.world_size, meta["log_dir"], whole
+        self._world_size, self._log_dir, self._holds_whole_tensors = (
+            job.world_size,
+            meta["log_dir"],
+            holds_whole_tensors,
+        )
         self._metadata, self._guard, self._clock = metadata, guard, clock
         self._wire = Wire(job.world_size, meta["layers"])
-        self._merger = Merger(job.world_size, batch_replicas, whole, self._wire)
+        self._merger = Merger(job.world_size, batch_replicas, holds_whole_tensors, self._wire)
         self._store: Any = None
-        self._merged: int = meta["first_step"] - 1  # the last step given out
-        self._own: deque[tuple[RankMetrics, float]] = deque()  # with the time at which each stops waiting
-        self._tails: dict[int, list[Tail]] = {}
+        self._last_merged_step: int = meta["first_step"] - 1  # the last step given out
+        self._own_metrics: deque[tuple[RankMetrics, float]] = deque()  # with the time at which each stops waiting
+        self._readers: dict[int, list[KeyReader]] = {}
         self._scalars: dict[int, list[Rows]] = defaultdict(list)
         self._squares: dict[int, list[Rows]] = defaultdict(list)
         self._notes: dict[int, list[dict[str, Any]]] = defaultdict(list)
-        self._logged: dict[int, dict[str, dict[int, float]]] = defaultdict(dict)  # step → the user's key → rank → value
-        self._urgent: list[Merged] = []
-        self._heard = False
-        self._closed = 0
+        self._user_scalars: dict[int, dict[str, dict[int, float]]] = defaultdict(
+            dict
+        )  # step → the user's key → rank → value
+        self._signals_only: list[Merged] = []
+        self._any_rank_reported = False
+        self._closed_ranks = 0
 
     @property
     def waiting(self) -> int:  # type: ignore[override]
-        return len(self._own)
+        return len(self._own_metrics)
 
     @property
     def others_open(self) -> bool:  # type: ignore[override]
         self._use_store(self._count_closed)
-        return self._job is not None and self._closed < self._world_size - 1
+        return self._job is not None and self._closed_ranks < self._world_size - 1
 
     def _count_closed(self) -> None:
-        self._closed = 0 if self._store is None else self._store.add(wire.CLOSED, 0)
+        self._closed_ranks = 0 if self._store is None else self._store.add(wire.CLOSED, 0)
 
     def _use_store(self, work: Callable[..., None], *args: Any) -> None:
         if self._job is not None and self._guard.attempt(_TOPIC, work, *args, hold=True):
@@ -91,74 +97,78 @@ class StoreGatherer(Gatherer):
     def close(self) -> None:
         self._job = self._store = None
 
-    def share(self, alerts: Sequence[Alert]) -> None:
+    def broadcast_alerts(self, alerts: Sequence[Alert]) -> None:
         self._use_store(lambda: self._store.append(wire.ALERTS, b"".join(wire.json_line(asdict(a)) for a in alerts)))
 
-    def take(self, all_metrics: Sequence[RankMetrics], give_up: bool = False) -> list[Merged]:
+    def gather(self, own_metrics: Sequence[RankMetrics], stop_waiting: bool = False) -> list[Merged]:
         now = self._clock()
-        for metrics in all_metrics:
+        for metrics in own_metrics:
             grace_s = min(max(GRACE_S, 1.5 * metrics.scalars.get("time/step_ms", 0) / 1000), _LONGEST_GRACE_S)
-            self._own.append((metrics, now + grace_s))
+            self._own_metrics.append((metrics, now + grace_s))
             if metrics.trained:
                 self._scalars[metrics.step].append(self._wire.scalar_row(0, metrics)[None])
-                if metrics.squares and not self._whole:
+                if metrics.squares and not self._holds_whole_tensors:
                     self._squares[metrics.step].append(self._wire.squares_row(0, metrics)[None])
-        self._use_store(self._collect)
-        before, ready = self._merged, []
-        while self._own:
-            metrics, until = self._own[0]
-            patient = not give_up and self._job is not None and now < until and len(self._own) < _MOST_WAITING
-            if metrics.trained and patient and sum(map(len, self._scalars[metrics.step])) < self._world_size:
+        self._use_store(self._read_store)
+        before, ready = self._last_merged_step, []
+        while self._own_metrics:
+            metrics, deadline = self._own_metrics[0]
+            may_wait = (
+                not stop_waiting and self._job is not None and now < deadline and len(self._own_metrics) < _MOST_WAITING
+            )
+            if metrics.trained and may_wait and sum(map(len, self._scalars[metrics.step])) < self._world_size:
                 break
-            self._own.popleft()
-            self._note_logged(0, metrics.step, metrics.scalars)
+            self._own_metrics.popleft()
+            self._add_user_scalars(0, metrics.step, metrics.scalars)
             ready += self._merge(metrics) if metrics.trained else [Merged.alone(metrics)]
-        if give_up:
-            ready += self._release_logged(self._merged + 2)
-        if self._merged > before:
-            self._use_store(self._tidy)
-        ready, self._urgent = ready + self._urgent, []
+        if stop_waiting:
+            ready += self._release_user_scalars(self._last_merged_step + 2)
+        if self._last_merged_step > before:
+            self._use_store(self._delete_merged_blocks)
+        ready, self._signals_only = ready + self._signals_only, []
         return ready
 
-    def _collect(self) -> None:
+    def _read_store(self) -> None:
         if self._store is None and self._job is not None:
             self._store = self._job.connect()
-            self._store.multi_set([wire.LOG_DIR, wire.MERGED], [self._log_dir, str(self._merged)])
-        last = max((metrics.step for metrics, _ in self._own), default=self._merged)
-        for block in range(self._wire.block(self._merged + 1), self._wire.block(last + 1) + 1):
-            notes, squares, scalars = self._tails.setdefault(block, [Tail(key) for key in self._wire.keys(block)])
-            self._file(scalars.read(self._store), self._wire.scalar_width, self._scalars)
-            self._file(squares.read(self._store), self._wire.squares_width, self._squares)
+            self._store.multi_set([wire.LOG_DIR, wire.MERGED], [self._log_dir, str(self._last_merged_step)])
+        last = max((metrics.step for metrics, _ in self._own_metrics), default=self._last_merged_step)
+        for block in range(self._wire.block(self._last_merged_step + 1), self._wire.block(last + 1) + 1):
+            notes, squares, scalars = self._readers.setdefault(
+                block, [KeyReader(key) for key in self._wire.keys(block)]
+            )
+            self._group_by_step(scalars.read(self._store), self._wire.scalar_width, self._scalars)
+            self._group_by_step(squares.read(self._store), self._wire.squares_width, self._squares)
             for note in json.loads(b"[%b]" % b",".join(notes.read(self._store).splitlines())):  # one call for all ranks
                 self._read_note(note)
 
-    def _file(self, data: bytes, width: int, by_step: dict[int, list[Rows]]) -> None:
+    def _group_by_step(self, data: bytes, width: int, by_step: dict[int, list[Rows]]) -> None:
         if data:
-            self._heard = True
+            self._any_rank_reported = True
             rows = np.frombuffer(data).reshape(-1, width)
             rows = rows[np.argsort(rows[:, wire.STEP], kind="stable")]
             steps, starts = np.unique(rows[:, wire.STEP], return_index=True)
             for step, part in zip(steps.tolist(), np.split(rows, starts[1:]), strict=True):
-                if step > self._merged:
+                if step > self._last_merged_step:
                     by_step[int(step)].append(part)
 
     def _read_note(self, note: dict[str, Any]) -> None:
-        self._note_logged(note["rank"], note["step"], note["scalars"])
-        if note["trained"] and note["step"] > self._merged:
+        self._add_user_scalars(note["rank"], note["step"], note["scalars"])
+        if note["trained"] and note["step"] > self._last_merged_step:
             self._notes[note["step"]].append(note)
         elif note["signals"]:  # an error, or news of a step that has gone out
             metrics = RankMetrics(note["step"], time.time(), trained=False, signals=wire.signals_in(note))
-            self._urgent.append(Merged.alone(metrics, note["rank"]))
+            self._signals_only.append(Merged.alone(metrics, note["rank"]))
 
-    def _note_logged(self, rank: int, step: int, scalars: Mapping[str, float]) -> None:
-        for key in filter(wire.is_users, scalars):
-            self._logged[step].setdefault(key, {})[rank] = scalars[key]
+    def _add_user_scalars(self, rank: int, step: int, scalars: Mapping[str, float]) -> None:
+        for key in filter(wire.is_user_key, scalars):
+            self._user_scalars[step].setdefault(key, {})[rank] = scalars[key]
 
-    def _release_logged(self, before_step: int) -> list[Merged]:
+    def _release_user_scalars(self, before_step: int) -> list[Merged]:
         """What other ranks logged. A key that one rank alone has is a scalar too."""
         released = []
-        for step in sorted(step for step in self._logged if step < before_step):
-            if ranks := {key: values for key, values in self._logged.pop(step).items() if set(values) != {0}}:
+        for step in sorted(step for step in self._user_scalars if step < before_step):
+            if ranks := {key: values for key, values in self._user_scalars.pop(step).items() if set(values) != {0}}:
                 scalars = {key: next(iter(values.values())) for key, values in ranks.items() if len(values) == 1}
                 released.append(Merged(RankMetrics(step, time.time(), trained=False, scalars=scalars), ranks))
         return released
@@ -173,24 +183,24 @@ class StoreGatherer(Gatherer):
             if note["signals"]:
                 merged.signals[note["rank"]] = wire.signals_in(note)
         if own.partial:
-            self._explain_late(scalars)
+            self._report_late_rank(scalars)
         if had_squares - set(own.squares):
             self._metadata.mark_unavailable(
                 _NEED_EVERY_SHARD, "On some deep steps, not every rank reported its shards."
             )
-        self._merged = step
-        return [*self._release_logged(step), merged]
+        self._last_merged_step = step
+        return [*self._release_user_scalars(step), merged]
 
-    def _explain_late(self, scalars: Rows) -> None:
+    def _report_late_rank(self, scalars: Rows) -> None:
         late = min(set(range(len(scalars) + 1)) - set(scalars[:, wire.RANK].tolist()))
         self._metadata.mark_unavailable(
             _NEED_EVERY_RANK, f"Some steps lack whole-job values: rank {late} did not report in time."
         )
-        if not self._heard and self._job is not None:
+        if not self._any_rank_reported and self._job is not None:
             self._guard.warn("no other rank has reported, so whole-job values are missing. Watch on every rank.")
 
-    def _tidy(self) -> None:
-        self._store.set(wire.MERGED, str(self._merged))
-        for block in [block for block in self._tails if block < self._wire.block(self._merged + 1)]:
-            for tail in self._tails.pop(block):
-                self._store.delete_key(tail.key)
+    def _delete_merged_blocks(self) -> None:
+        self._store.set(wire.MERGED, str(self._last_merged_step))
+        for block in [block for block in self._readers if block < self._wire.block(self._last_merged_step + 1)]:
+            for reader in self._readers.pop(block):
+                self._store.delete_key(reader.key)

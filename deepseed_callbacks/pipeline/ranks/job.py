@@ -13,7 +13,7 @@ import torch.distributed as dist
 from ...torch_utils.compat import MissingTorchFeature, default_store
 
 _STORE_TIMEOUT = timedelta(seconds=3)
-_runs = itertools.count()  # every rank starts the same runs in the same order
+_run_numbers = itertools.count()  # every rank starts the same runs in the same order
 
 
 def is_distributed() -> bool:
@@ -31,7 +31,7 @@ class Job:
     def current(cls) -> Job:
         if not is_distributed():
             return cls()
-        prefix = f"deepseed/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_runs)}"
+        prefix = f"deepseed/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_run_numbers)}"
         try:
             store = default_store()
         except MissingTorchFeature as error:

@@ -28,8 +28,13 @@ class Merged:
 class Merger:
     """A value that needs every rank is absent when one is missing."""
 
-    def __init__(self, world_size: int, batch_replicas: int, whole: bool, layout: Wire) -> None:
-        self._world_size, self._replicas, self._whole, self._wire = world_size, batch_replicas, whole, layout
+    def __init__(self, world_size: int, batch_replicas: int, holds_whole_tensors: bool, wire_format: Wire) -> None:
+        self._world_size, self._batch_replicas, self._holds_whole_tensors, self._wire = (
+            world_size,
+            batch_replicas,
+            holds_whole_tensors,
+            wire_format,
+        )
         self._tokens_so_far = 0.0
 
     def merge(self, own: RankMetrics, scalars: Rows, squares: Rows) -> Merged:
@@ -44,15 +49,15 @@ class Merger:
         own.scalars.pop("time/comm_ms", None)
         if complete and not np.isnan(comm):
             own.scalars["time/comm_ms"] = float(comm)  # the slowest rank waits for nobody
-        if not self._whole:
+        if not self._holds_whole_tensors:
             own.squares = self._add_squares(squares) if len(squares) == self._world_size else {}
         return merged
 
     def _add_up(self, scalars: Rows) -> dict[str, float]:
         totals = dict(zip(wire.SUMS, scalars[:, wire.SUMS_AT].sum(axis=0).tolist(), strict=True))
-        sums = {name: total / self._replicas for name, total in totals.items() if total == total}
+        sums = {name: total / self._batch_replicas for name, total in totals.items() if total == total}
         if "loss_weight" in sums:
-            sums["loss"] = totals["loss"] / self._replicas  # NaN included
+            sums["loss"] = totals["loss"] / self._batch_replicas  # NaN included
         if "ideal_s" in sums:
             sums["ideal_s"] /= self._world_size
         if "tokens_so_far" in sums:  # this also brings in the steps for which a rank was late
@@ -67,8 +72,13 @@ class Merger:
             measured, sums = by_kind[:, index, 0], by_kind[:, index, 1:]
             if measured.all():
                 held = sums != wire.NO_SQUARE
-                totals = zip(self._wire.owners, sums.sum(axis=0, where=held).tolist(), held.any(axis=0), strict=True)
-                if layers := {owner: total for owner, total, anywhere in totals if anywhere}:
+                totals = zip(
+                    self._wire.layer_names_and_outside,
+                    sums.sum(axis=0, where=held).tolist(),
+                    held.any(axis=0),
+                    strict=True,
+                )
+                if layers := {layer: total for layer, total, on_any_rank in totals if on_any_rank}:
                     added[kind] = layers
         return added
 

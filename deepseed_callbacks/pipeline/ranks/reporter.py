@@ -19,25 +19,27 @@ from ..alert_handler import AlertHandler
 from ..metrics_worker import MetricsWorker
 from . import wire
 from .job import Job
-from .wire import Tail, Wire
+from .wire import KeyReader, Wire
 
 _MOST_UNSENT = 2000
 _MOST_AHEAD = 20_000  # steps posted past rank 0's last merge, which bounds what the store holds
-_LAST_WORDS = 20  # readings that a dying rank writes down
-_LEADER_WAIT_S = 2.5
+_FAILURE_FILE_STEPS = 20  # readings that a dying rank writes down
+_RANK_ZERO_WAIT_S = 2.5
 
 
 class Reporter(MetricsWorker):
-    def __init__(self, job: Job, whole: bool, metadata: RunMetadata, guard: Guard, alert_handler: AlertHandler) -> None:
+    def __init__(
+        self, job: Job, holds_whole_tensors: bool, metadata: RunMetadata, guard: Guard, alert_handler: AlertHandler
+    ) -> None:
         super().__init__(metadata, guard, alert_handler)
         self._job: Job | None = job
-        self._rank, self._whole = job.rank, whole
+        self._rank, self._holds_whole_tensors = job.rank, holds_whole_tensors
         self._wire = Wire(job.world_size, self._meta["layers"])
         self._store: Any = None
-        self._announced = False
+        self._rank_zero_seen = False
         self._unsent: deque[RankMetrics] = deque(maxlen=_MOST_UNSENT)
-        self._recent: deque[RankMetrics] = deque(maxlen=_LAST_WORDS)
-        self._alerts = Tail(wire.ALERTS)
+        self._recent: deque[RankMetrics] = deque(maxlen=_FAILURE_FILE_STEPS)
+        self._alert_reader = KeyReader(wire.ALERTS)
 
     def _is_caught_up(self) -> bool:
         return False  # the verdict comes from rank 0, and only the responder knows when it has
@@ -54,30 +56,32 @@ class Reporter(MetricsWorker):
         if self._store is None and self._job is not None:
             self._store = self._job.connect()
         store = self._store
-        if not self._announced:
+        if not self._rank_zero_seen:
             if not store.check([wire.LOG_DIR, wire.MERGED]):
                 return
-            self._announced, self.log_dir = True, Path(store.get(wire.LOG_DIR).decode())
+            self._rank_zero_seen, self.log_dir = True, Path(store.get(wire.LOG_DIR).decode())
         if self._unsent:
             self._post(int(store.get(wire.MERGED)))
         if self._finishing:
             store.add(wire.CLOSED, 1)
         if self._alert_handler.acts:
-            for line in self._alerts.read(store).splitlines():
+            for line in self._alert_reader.read(store).splitlines():
                 self._offer_alert(Alert(**json.loads(line)), announce=False)
 
-    def _post(self, merged: int) -> None:
+    def _post(self, last_merged_step: int) -> None:
         parts: dict[int, tuple[list[bytes], ...]] = defaultdict(lambda: ([], [], []))
-        while self._unsent and self._unsent[0].step <= merged + _MOST_AHEAD:
+        while self._unsent and self._unsent[0].step <= last_merged_step + _MOST_AHEAD:
             metrics = self._unsent.popleft()
             # What is logged after a step, or comes too late for it, travels with a step that is still open.
-            follows = not metrics.trained and metrics.signals.error is None
-            notes, squares, scalars = parts[self._wire.block(max(metrics.step + follows, merged + 1))]
+            goes_with_next_step = not metrics.trained and metrics.signals.error is None
+            notes, squares, scalars = parts[
+                self._wire.block(max(metrics.step + goes_with_next_step, last_merged_step + 1))
+            ]
             if note := self._wire.note(self._rank, metrics):
                 notes.append(wire.json_line(note))
-            if metrics.trained and metrics.step > merged:
+            if metrics.trained and metrics.step > last_merged_step:
                 scalars.append(self._wire.scalar_row(self._rank, metrics).tobytes())
-                if metrics.squares and not self._whole:
+                if metrics.squares and not self._holds_whole_tensors:
                     squares.append(self._wire.squares_row(self._rank, metrics).tobytes())
         for block, lists in parts.items():
             for key, data in zip(self._wire.keys(block), lists, strict=True):
@@ -85,16 +89,16 @@ class Reporter(MetricsWorker):
                     self._store.append(key, b"".join(data))
 
     def end(self) -> None:
-        until = min(time.monotonic() + _LEADER_WAIT_S, self._deadline - 1)
-        while self._job is not None and not self._announced and time.monotonic() < until:
+        deadline = min(time.monotonic() + _RANK_ZERO_WAIT_S, self._deadline - 1)
+        while self._job is not None and not self._rank_zero_seen and time.monotonic() < deadline:
             time.sleep(0.05)
             self.handle([])
         self._job = self._store = None
         meta = self._metadata.snapshot()
         if meta["state"] == "failed":
-            self._guard.attempt(DISK_TOPIC, self._write_last_words, meta["error"], hold=True)
+            self._guard.attempt(DISK_TOPIC, self._write_failure_file, meta["error"], hold=True)
 
-    def _write_last_words(self, error: str) -> None:
+    def _write_failure_file(self, error: str) -> None:
         """Rank 0 is often killed before it can hear of the error."""
         self.log_dir.mkdir(parents=True, exist_ok=True)
         with (self.log_dir / f"rank-{self._rank}-failure.jsonl").open("ab") as file:

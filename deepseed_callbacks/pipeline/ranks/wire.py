@@ -35,7 +35,7 @@ PER_RANK_AT = slice(SUMS_AT.stop, SUMS_AT.stop + len(PER_RANK))
 NO_SQUARE = -1.0  # NaN can be a real sum of squares
 
 
-def is_users(key: str) -> bool:
+def is_user_key(key: str) -> bool:
     """Whether a scalar was logged by the user, and so may differ from rank to rank in ways we cannot merge."""
     return key not in CATALOGUE
 
@@ -43,11 +43,11 @@ def is_users(key: str) -> bool:
 class Wire:
     def __init__(self, world_size: int, layer_names: Sequence[str]) -> None:
         self.steps_per_block = max(256 // world_size, 1)
-        self.owners = [*layer_names, OUTSIDE]
+        self.layer_names_and_outside = [*layer_names, OUTSIDE]
         self.scalar_width = PER_RANK_AT.stop
-        self.squares_width = 2 + len(KINDS) * (1 + len(self.owners))
+        self.squares_width = 2 + len(KINDS) * (1 + len(self.layer_names_and_outside))
         # Ranks that hold different layers, as pipeline stages do, never meet under one key.
-        self._signature = zlib.crc32(json.dumps(self.owners).encode())
+        self._signature = zlib.crc32(json.dumps(self.layer_names_and_outside).encode())
 
     def block(self, step: int) -> int:
         return step // self.steps_per_block
@@ -65,13 +65,13 @@ class Wire:
         row: list[float] = [rank, metrics.step]
         for kind in KINDS:
             sums = metrics.squares.get(kind)
-            row += [sums is not None, *((sums or {}).get(owner, NO_SQUARE) for owner in self.owners)]
+            row += [sums is not None, *((sums or {}).get(layer, NO_SQUARE) for layer in self.layer_names_and_outside)]
         return np.array(row, dtype=np.float64)
 
     @staticmethod
     def note(rank: int, metrics: RankMetrics) -> dict[str, Any] | None:
         parts = {
-            "scalars": {key: value for key, value in metrics.scalars.items() if is_users(key)},
+            "scalars": {key: value for key, value in metrics.scalars.items() if is_user_key(key)},
             "signals": msgspec.to_builtins(metrics.signals) if metrics.signals else None,
             "estimated": metrics.estimated,
         }
@@ -88,7 +88,7 @@ def json_line(value: Any) -> bytes:
     return json.dumps(value).encode() + b"\n"
 
 
-class Tail:
+class KeyReader:
     """Reads what has been appended to a key since the last time."""
 
     def __init__(self, key: str) -> None:
