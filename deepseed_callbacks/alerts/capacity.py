@@ -1,4 +1,4 @@
-"""Memory that is nearly full, or has run out."""
+"""The alerts for memory that is nearly full, or has run out."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ _CATEGORIES = ("activations", "optimizer", "parameters", "gradients", "buckets")
 
 
 class _BreakdownRule(Rule):
-    """Keeps each rank's last measured memory by category."""
+    """The base of rules whose alerts quote each rank's latest memory by category."""
 
     def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
-        self._breakdowns: dict[int, tuple[int, dict[str, float]]] = {}
+        self._breakdowns: dict[int, tuple[int, dict[str, float]]] = {}  # rank → (step, category → bytes)
 
     def store_breakdown(self, record: Record) -> None:
         if "memory/parameters_bytes" not in record.scalars:
@@ -28,7 +28,7 @@ class _BreakdownRule(Rule):
             self._breakdowns[rank] = (record.step, {name: value for name, value in sizes.items() if value})
 
     def describe_breakdown(self, rank: int) -> tuple[str, str]:
-        """The breakdown, to end a message with, and the setting that would free most."""
+        """The breakdown as the end of a message, and a hint that names the setting that would free most."""
         step, sizes = self._breakdowns.get(rank) or self._breakdowns.get(0) or (0, {})
         if not sizes:
             return "", (
@@ -37,7 +37,7 @@ class _BreakdownRule(Rule):
             )
         parts = ", ".join(f"{name} {size(sizes[name])}" for name in sorted(sizes, key=sizes.__getitem__, reverse=True))
         distributed = self.run.world_size > 1
-        sharded_away = 1 - 1 / self.run.world_size
+        sharded_away = 1 - 1 / self.run.world_size  # the share that sharding moves to the other ranks
         remedies = {  # category → (the most that it can free, as a share; the setting)
             "activations": (0.8, "Gradient checkpointing, or a smaller micro-batch with more accumulation,"),
             "optimizer": (
@@ -56,14 +56,18 @@ class _BreakdownRule(Rule):
 
 
 class MemoryPressure(_BreakdownRule):
+    """Warns when the allocator's peak, or the process's resident memory, is close to the capacity."""
+
     kind = "memory_pressure"
     reads = ("memory/parameters_bytes", "memory/peak_since_start_bytes", "host/ram_bytes")
 
-    DEVICE_SHARE, HOST_SHARE = 0.95, 0.9  # of the capacity
+    DEVICE_SHARE = 0.95  # of the device's memory, where a slightly larger batch may not fit
+    HOST_SHARE = 0.9  # of the host's or container's memory; lower, since other processes use it too
+    GOOD_RECORDS = 100  # in a row under the limit, to end an episode
 
     def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
-        self._episodes = Episodes(1, 100)
+        self._episodes = Episodes(1, self.GOOD_RECORDS)
         capacity = run.hardware.get("memory_bytes")
         on_cpu = run.hardware.get("device") == "cpu"
         self._limits = (
@@ -84,20 +88,24 @@ class MemoryPressure(_BreakdownRule):
                     breakdown, hint = "", "Use fewer loader workers, cache less of the data set, or offload less."
                 self.alert(
                     record.step,
-                    f"{memory} memory{self.on_rank(rank)} has reached {size(used[rank])}, {used[rank] / capacity:.0%} of "
-                    f"{size(capacity)}{breakdown}",
+                    f"{memory} memory{self.on_rank(rank)} has reached {size(used[rank])}, "
+                    f"{used[rank] / capacity:.0%} of {size(capacity)}{breakdown}",
                     f"A slightly larger batch could end the run. {hint}",
                     rank=rank,
                 )
 
 
 class OutOfMemory(_BreakdownRule):
+    """Recognises an out-of-memory error in a step's exception, and adds the latest memory by category."""
+
     kind = "out_of_memory"
     reads = ("memory/parameters_bytes", "time/step_ms")
 
+    GOOD_RECORDS = 50  # in a row without the error, to end an episode, so that a loop that retries gets one alert
+
     def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
-        self._episodes = Episodes(1, 50)
+        self._episodes = Episodes(1, self.GOOD_RECORDS)
 
     def examine(self, record: Record, signals: SignalsByRank) -> None:
         self.store_breakdown(record)

@@ -42,20 +42,25 @@ RULES: Sequence[type[Rule]] = (
     MemoryPressure,
     Slowdown,
 )
-_MOST_KEY_SETS = 64
+_MOST_KEY_SETS = 64  # sets of scalar keys whose rules are cached; bounded, since users may log ever new keys
 
 
 class AlertEngine:
+    """Passes each record to the rules that need it, and collects their alerts.
+
+    It has no rules when ``meta`` has no first step, which is the case for metrics logged after the run's end.
+    """
+
     def __init__(self, meta: Mapping[str, Any], heartbeat: Heartbeat, progress: Progress) -> None:
         self._run = RuleContext(meta, heartbeat, progress)
         self._rules = [rule(self._run) for rule in RULES] if meta.get("first_step") is not None else []
         self._stall = next((rule for rule in self._rules if isinstance(rule, Stall)), None)
-        self._running: Rule | None = None
+        self._running: Rule | None = None  # stays set if that rule raises
         self._rules_by_keys: dict[tuple[str, ...], list[Rule]] = {}
 
     def examine(self, record: Record, signals: SignalsByRank) -> list[Alert]:
-        """The alerts that a record gives rise to. ``signals`` is each rank's `RankMetrics.signals`."""
-        if self._running is not None:  # it raised, which the pipeline has reported; the others go on without it
+        """Called for each record, and returns its alerts. ``signals`` is each rank's `RankMetrics.signals`."""
+        if self._running is not None:  # that rule raised, which the pipeline has reported; go on without it
             self._rules.remove(self._running)
             self._rules_by_keys.clear()
         self._run.contention.add(signals)
@@ -85,5 +90,5 @@ class AlertEngine:
         return alerts
 
     def tick(self) -> list[Record]:
-        """Called about once a second, whether or not steps end. Gives records to publish."""
+        """Called about once a second, whether or not steps end. Returns the records to publish during a stall."""
         return [] if self._stall is None else self._stall.tick(self._take_alerts)

@@ -1,4 +1,4 @@
-"""Attention gates and expert routers that have stopped choosing."""
+"""The alerts for saturated attention gates and for collapsed mixture-of-experts routers."""
 
 from __future__ import annotations
 
@@ -6,20 +6,25 @@ from ..core.schema import GATE_CLOSED, GATE_OPEN, Record
 from .rule import Episodes, Rule, RuleContext, SignalsByRank
 from .words import first_few
 
+_BAD_DEEP_STEPS = 2  # in a row, to raise an alert; one alone may be an unusual batch
+_GOOD_DEEP_STEPS = 3  # in a row, to end an episode
+
 
 def _likewise_in(layers: list[str]) -> str:
     return f"; likewise in {first_few(layers)}" if layers else ""
 
 
 class GateSaturation(Rule):
+    """Finds layers whose attention gates are nearly all closed or all open, from `gate_closed` and `gate_open`."""
+
     kind = "gate_saturation"
     deep_only = finite_only = True
 
-    SATURATED_SHARE = 0.95
+    SATURATED_SHARE = 0.95  # of a layer's gate values; high, because healthy gates can be sparse
 
     def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
-        self._episodes = Episodes(2, 3)
+        self._episodes = Episodes(_BAD_DEEP_STEPS, _GOOD_DEEP_STEPS)
 
     def examine(self, record: Record, signals: SignalsByRank) -> None:
         for key, state, effect in (
@@ -44,17 +49,21 @@ class GateSaturation(Rule):
 
 
 class ExpertCollapse(Rule):
+    """Finds layers whose router sends almost no tokens to most experts, from the counts in `expert_load`."""
+
     kind = "expert_collapse"
     deep_only = finite_only = True
 
-    IDLE_LOAD = 0.05  # of an even share
-    FEW_EXPERTS = 16  # with more experts than this, many are idle on any one subject
-    LEAST_MEAN_LOAD = 8  # tokens; below it, counts are pooled over deep steps
+    IDLE_LOAD = 0.05  # of the mean load; an expert with less counts as idle
+    FEW_EXPERTS = 16  # with more experts than this, many are idle on any one topic even in a healthy model
+    IDLE_SHARE_OF_FEW = 0.5  # of a layer's experts must be idle, with at most FEW_EXPERTS
+    IDLE_SHARE_OF_MANY = 0.75  # the same, with more experts
+    LEAST_MEAN_LOAD = 8  # tokens per expert; smaller counts are too noisy, so they are summed over deep steps
 
     def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
-        self._episodes = Episodes(2, 3)
-        self._pooled: dict[str, list[float]] = {}
+        self._episodes = Episodes(_BAD_DEEP_STEPS, _GOOD_DEEP_STEPS)
+        self._pooled: dict[str, list[float]] = {}  # layer → each expert's tokens, summed so far
 
     def examine(self, record: Record, signals: SignalsByRank) -> None:
         affected: dict[str, tuple[int, list[float]]] = {}
@@ -66,7 +75,8 @@ class ExpertCollapse(Rule):
                 self._pooled[layer] = load
                 continue
             idle = sum(count < self.IDLE_LOAD * mean for count in load)
-            if self._episodes.begins(idle >= len(load) * (0.5 if len(load) <= self.FEW_EXPERTS else 0.75), layer):
+            idle_share = self.IDLE_SHARE_OF_FEW if len(load) <= self.FEW_EXPERTS else self.IDLE_SHARE_OF_MANY
+            if self._episodes.begins(idle >= len(load) * idle_share, layer):
                 affected[layer] = (idle, load)
         if affected:
             layer = max(affected, key=lambda name: affected[name][0])

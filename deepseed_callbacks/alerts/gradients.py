@@ -1,4 +1,4 @@
-"""Gradients that are missing, too small or too large."""
+"""The alerts for gradients that are missing, too small or too large."""
 
 from __future__ import annotations
 
@@ -21,18 +21,23 @@ _ZERO_HINT = "Look for a multiplication by 0, dead activations, or a detach() wh
 
 
 class NoGradient(Rule):
-    """A rank may hold only a part of a layer, so every rank must find it starved."""
+    """Reports layers whose trainable parameters get no gradient, from the `missing_gradients` signals.
+
+    A rank may hold only a shard of a layer, so every rank must report the layer. A rank that holds none of the layer
+    never does, so under sharding a layer whose `grad_norm` stays absent or zero counts too.
+    """
 
     kind = "no_gradient"
     reads = ()
     finite_only = True
 
-    DEEP_STEPS = 5  # for a layer that some ranks hold none of
-    MOST_ALERTS = 3  # at one step
+    DEEP_STEPS = 5  # in a row without a `grad_norm`, under sharding; a layer may be unused on a few
+    WARM_UP = 16  # steps before `grad_norm` counts, since zero-initialised layers block gradients at first
+    MOST_ALERTS = 3  # at one step, so that one cause does not flood the console
 
     def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
-        self._reports: dict[int, Mapping[str, ParametersWithoutGradient]] = {}
+        self._reports: dict[int, Mapping[str, ParametersWithoutGradient]] = {}  # each rank's latest signal
         self._alerted: set[str] = set()
         self._is_sharded = bool((run.meta.get("sharding") or {}).get("stage"))
         self._no_norm_episodes = Episodes(self.DEEP_STEPS, 1)
@@ -50,7 +55,7 @@ class NoGradient(Rule):
             self._raise(record.step, {layer: reports[0][layer] for layer in agreed - self._alerted})
             self._alerted = agreed | set(filter(self._no_norm_episodes.is_open, self._alerted))
         if self._is_sharded and (norms := record.layers.get("grad_norm")):
-            warmed_up = record.step > self.run.steps_before + 16
+            warmed_up = record.step > self.run.steps_before + self.WARM_UP
             missing = [
                 layer
                 for layer in record.layers.get("weight_norm", ())
@@ -60,7 +65,10 @@ class NoGradient(Rule):
             self._alerted.update(missing)
 
     def _raise(self, step: int, missing: Mapping[str, ParametersWithoutGradient | None]) -> None:
-        """A cut starves everything before it, so each run of neighbours is one alert, named for its last layer."""
+        """Raise one alert for each group of adjacent layers, and name the group's last layer.
+
+        A break in the autograd graph leaves every layer before it without a gradient, so the last is nearest the cause.
+        """
         places = self.run.places
         groups: list[list[str]] = []
         for layer in sorted(missing, key=lambda name: places.get(name, -2)):
@@ -86,19 +94,27 @@ class NoGradient(Rule):
 
 
 class VanishingGradient(Rule):
+    """Finds stacks whose first layers get a tiny fraction of the largest gradient, from the per-layer `grad_norm`.
+
+    A stack is the layers whose names differ only in their numbers, such as a transformer's blocks.
+    """
+
     kind = "vanishing_gradient"
     deep_only = finite_only = True
 
-    RATIO = 1e-4
-    FIRST_STEP = 9  # zero-initialised layers hold back what is before them at first
+    RATIO = 1e-4  # of the stack's largest norm; far below the usual spread between layers
+    FIRST_STEP = 9  # of this process; until then zero-initialised layers may block the gradient to earlier layers
+    LEAST_LAYERS = 3  # in a stack; fewer show no trend
+    BAD_DEEP_STEPS = 2  # in a row, to raise an alert; one alone may be an unusual batch
+    GOOD_DEEP_STEPS = 3  # in a row, to end an episode
 
     def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
-        self._episodes = Episodes(2, 3)
+        self._episodes = Episodes(self.BAD_DEEP_STEPS, self.GOOD_DEEP_STEPS)
         stacks: dict[str, list[str]] = defaultdict(list)
         for layer in run.layers:
             stacks[re.sub(r"\d+", "#", layer)].append(layer)
-        self._stacks = {pattern: layers for pattern, layers in stacks.items() if len(layers) >= 3}
+        self._stacks = {pattern: layers for pattern, layers in stacks.items() if len(layers) >= self.LEAST_LAYERS}
 
     def examine(self, record: Record, signals: SignalsByRank) -> None:
         norms = record.layers.get("grad_norm", {})
@@ -106,7 +122,7 @@ class VanishingGradient(Rule):
             return
         for pattern, stack in self._stacks.items():
             stack_norms = [(layer, norms[layer]) for layer in stack if layer in norms]
-            if len(stack_norms) < 3 or not all(math.isfinite(norm) for _, norm in stack_norms):
+            if len(stack_norms) < self.LEAST_LAYERS or not all(math.isfinite(norm) for _, norm in stack_norms):
                 continue
             largest_layer, largest = max(stack_norms, key=lambda each: each[1])
             vanished = stack_norms[
@@ -117,8 +133,8 @@ class VanishingGradient(Rule):
                 at_first_layer = f", and {vanished[0][1]:.2g} at {vanished[0][0]}" if len(vanished) > 1 else ""
                 self.alert(
                     record.step,
-                    f"the gradient fades toward the input: its norm is {largest:.2g} at {largest_layer}, {norm:.2g} at {layer}"
-                    + at_first_layer,
+                    f"the gradient fades toward the input: its norm is {largest:.2g} at {largest_layer}, "
+                    f"{norm:.2g} at {layer}" + at_first_layer,
                     "Look after that layer for saturating activations or a small multiplier. Residual connections, "
                     "normalisation and a better initialisation all help.",
                     layer=layer,
@@ -126,23 +142,33 @@ class VanishingGradient(Rule):
 
 
 class GradientExplosion(Rule):
+    """Detects a gradient norm far above its recent values, and names the layer where the growth begins.
+
+    It reads `train/grad_norm`, and on steps without that, rank 0's `gradient_surge` signal.
+    """
+
     kind = "gradient_explosion"
     reads = ("train/grad_norm",)
     finite_only = True
 
-    OVER_HIGH = 20.0  # times the 90th percentile of the recent norms
-    WARM_UP = 4  # readings
-    NEW_LEVEL_AFTER = 50
-    EPISODE_GAP_STEPS = 50
+    OVER_HIGH = 20.0  # times the 90th percentile of the recent norms, which a few outliers do not move
+    OVER_EARLY = 3  # times the early norm as well, since a converged model has a tiny norm on most batches
+    EARLY_NORMS = 10  # the first norms, whose median is the early norm
+    RECENT_NORMS = 100  # kept for the percentile
+    WARM_UP = 4  # norms before there is a limit; few, since they may come only on deep steps
+    UPDATE_ALWAYS_UNTIL = 16  # norms; until then each one moves the percentile, so the limit is recomputed
+    UPDATE_EVERY = 8  # norms between later updates of the limit, which saves sorting
+    NEW_LEVEL_AFTER = 50  # exploded norms in a row, after which they count as the run's normal level
+    EPISODE_GAP_STEPS = 50  # explosions at most this far apart share one alert
 
     def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
-        self._last_explosion_step: int | None = None  # the last step on which it had exploded
-        self._norms: deque[float] = deque(maxlen=100)
+        self._last_explosion_step: int | None = None  # None until the first
+        self._norms: deque[float] = deque(maxlen=self.RECENT_NORMS)
         self._count = self._exploded_in_a_row = self._last_normal_step = 0
         self._limit = math.inf
         self._early_norm = 0.0
-        self._normal_layer_norms: Mapping[str, float] = {}  # at the last calm deep step
+        self._normal_layer_norms: Mapping[str, float] = {}  # at the last deep step without an explosion
 
     def examine(self, record: Record, signals: SignalsByRank) -> None:
         norm = record.scalars.get("train/grad_norm")
@@ -168,18 +194,26 @@ class GradientExplosion(Rule):
         self._norms.append(norm)
         self._last_normal_step = record.step
         self._count += 1
-        if self._count >= self.WARM_UP and (self._count <= 16 or self._count % 8 == 0):
-            if self._count <= 10:
-                self._early_norm = median(self._norms)  # a model that has converged gives a tiny norm on most batches
-            self._limit = max(self.OVER_HIGH * sorted(self._norms)[len(self._norms) * 9 // 10], 3 * self._early_norm)
+        if self._count >= self.WARM_UP and (
+            self._count <= self.UPDATE_ALWAYS_UNTIL or self._count % self.UPDATE_EVERY == 0
+        ):
+            if self._count <= self.EARLY_NORMS:
+                self._early_norm = median(self._norms)
+            self._limit = max(
+                self.OVER_HIGH * sorted(self._norms)[len(self._norms) * 9 // 10], self.OVER_EARLY * self._early_norm
+            )
 
     def _episode_begins(self, step: int) -> bool:
-        """Norms may be rare, so an episode ends only when one has been seen to be calm."""
+        """Note an explosion, and say whether it begins a new episode.
+
+        Norms may be measured rarely, so an episode ends only after a normal norm has been seen.
+        """
         last, self._last_explosion_step = self._last_explosion_step, step
         return last is None or (step - last > self.EPISODE_GAP_STEPS and self._last_normal_step > last)
 
     def _raise(self, step: int, message: str, growth: Mapping[str, float]) -> None:
-        # It flows toward the input, so it began at the last layer that has it. If they all do, it is the loss's.
+        # Gradients flow toward the input, so the explosion began at the last layer whose gradient has grown. If every
+        # layer's has, it came from the loss. "Grown" is at least halfway to the largest growth, on a log scale.
         least_growth = math.sqrt(max(growth.values(), default=1.0))
         grown = [layer for layer in self.run.layers if growth.get(layer, 0.0) >= least_growth]
         layer = grown[-1] if 0 < len(grown) < len(growth) else None

@@ -1,4 +1,4 @@
-"""Memory that grows steadily."""
+"""The alert for memory that grows steadily."""
 
 from __future__ import annotations
 
@@ -13,11 +13,16 @@ from .words import size
 
 _Point = tuple[int, float]  # (step, bytes)
 
-_LEAST_BYTES = 10e6
-_LEAST_STEPS = 20
-_POINTS, _EARLIER_POINTS, _EPOCHS = 8, 5, 5
-_WARM_UP = 10  # steps
-_SLOW_LEAK_BYTES = 20e3  # bytes a step: growth below this is only noted
+_LEAST_BYTES = 10e6  # of growth over a series; allocators and caches account for less
+_LEAST_STEPS = 20  # that a series must span, so that a short burst is no leak
+_POINTS = 8  # in a series that is judged; enough to see whether it levels off
+_EARLIER_POINTS = 5  # kept from before the series, to see whether growth was faster then
+_EPOCHS = 5  # in a series with one point for each epoch
+_WARM_UP = 10  # steps that are ignored, while optimizer state and caches are allocated
+_SLOW_LEAK_BYTES = 20e3  # per step; slower growth takes long to do harm, so its alert is an "info"
+_LEAST_RISE = 0.3  # of the mean rise, between every two points; a single jump is no leak
+_LEAST_LATE_GROWTH = 0.7  # of the first half's growth, in the second half; with less, memory is levelling off
+_MOST_EARLIER_RISE = 1.25  # times the mean rise, before the series; with more, memory is levelling off
 
 _CATEGORIES = {
     "optimizer": "optimizer state",
@@ -37,27 +42,34 @@ def _rises(points: Sequence[_Point]) -> list[float]:
 
 
 def _is_steady(points: Sequence[_Point], earlier: Sequence[_Point]) -> bool:
-    """Whether it rises all the way and does not level off, as caches and allocators do."""
+    """Whether memory rises throughout ``points`` without levelling off. Caches and allocators do level off."""
     (first, low), (last, high) = points[0], points[-1]
     if high - low <= _LEAST_BYTES or last - first < _LEAST_STEPS:
         return False
     rises = _rises(points)
     half, mean = len(rises) // 2, (high - low) / len(rises)
     before = median_low(_rises([*earlier, points[0]]) or [0.0])  # a median, which one jump does not move
-    return min(rises) >= 0.3 * mean and sum(rises[-half:]) >= 0.7 * sum(rises[:half]) and before <= 1.25 * mean
+    return (
+        min(rises) >= _LEAST_RISE * mean
+        and sum(rises[-half:]) >= _LEAST_LATE_GROWTH * sum(rises[:half])
+        and before <= _MOST_EARLIER_RISE * mean
+    )
 
 
 class _Minima:
-    """A series' lowest values over spans of 1, 2, 4, ... readings and over epochs, in bounded memory."""
+    """The lowest memory use over spans of 1, 2, 4, ... measurements, and over epochs, in bounded space.
+
+    Minima ignore temporary allocations, and longer spans reveal slower leaks.
+    """
 
     def __init__(self) -> None:
-        self._levels: list[deque[_Point]] = []
-        self._unpaired: list[_Point | None] = []
+        self._levels: list[deque[_Point]] = []  # level n has the latest minima over spans of 2**n measurements
+        self._unpaired: list[_Point | None] = []  # for each level, a point that waits to be merged with the next
         self._epochs: deque[_Point] = deque(maxlen=_EPOCHS)
         self._epoch_minimum: float | None = None
 
     def add(self, step: int, value: float) -> Iterator[Sequence[_Point]]:
-        """Take a reading, and give the full series that it extends."""
+        """Add a measurement. Yields each series that it extends, if that is long enough and has grown enough."""
         self._epoch_minimum = value if self._epoch_minimum is None else min(self._epoch_minimum, value)
         point = (step, value)
         for level in range(64):
@@ -74,6 +86,7 @@ class _Minima:
             point = (step, min(unpaired[1], point[1]))
 
     def end_epoch(self, step: int) -> Iterator[Sequence[_Point]]:
+        """Yields the series of the latest epochs' minima, once there are `_EPOCHS` of them."""
         if self._epoch_minimum is not None:
             self._epochs.append((step, self._epoch_minimum))
             self._epoch_minimum = None
@@ -82,14 +95,17 @@ class _Minima:
 
 
 class MemoryLeak(Rule):
+    """Detects steady growth on each rank, in `memory/allocated_bytes` and in the host's `heap_bytes` signal."""
+
     kind = "memory_leak"
     reads = ("memory/allocated_bytes", "memory/optimizer_bytes", "train/epoch")
 
     def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
-        self._minima: dict[tuple[str, int], _Minima] = {}  # by place and rank
-        self._breakdowns: deque[Record] = deque(maxlen=2)
-        self._alerted: dict[str, tuple[int, float, bool]] = {}  # place → rank, where the episode ends, and if slight
+        self._minima: dict[tuple[str, int], _Minima] = {}  # by memory ("device" or "host") and rank
+        self._breakdowns: deque[Record] = deque(maxlen=2)  # the last two records with memory by category
+        # memory → (rank, the bytes under which the episode ends, whether the leak is slow)
+        self._alerted: dict[str, tuple[int, float, bool]] = {}
 
     def examine(self, record: Record, signals: SignalsByRank) -> None:
         if "memory/optimizer_bytes" in record.scalars and record.step > self.run.steps_before + 1:
@@ -130,8 +146,8 @@ class MemoryLeak(Rule):
         category = self._growing_category(rank, first, rate)
         self.alert(
             last,
-            f"{memory} memory{self.on_rank(rank)} has grown steadily from {size(low)} to {size(high)} since step {first}, by "
-            f"{growth_text}" + (f"; the growth is in {category}" if category else ""),
+            f"{memory} memory{self.on_rank(rank)} has grown steadily from {size(low)} to {size(high)} "
+            f"since step {first}, by {growth_text}" + (f"; the growth is in {category}" if category else ""),
             f"Look for code that adds to the {category} on every step."
             if category in _CATEGORIES.values()
             else _KEPT_TENSORS_HINT,

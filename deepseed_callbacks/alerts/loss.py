@@ -1,4 +1,4 @@
-"""The course of the loss, and of its scale."""
+"""The alerts about the loss and the loss scale."""
 
 from __future__ import annotations
 
@@ -9,24 +9,34 @@ from statistics import fmean, median
 from ..core.schema import Record
 from .rule import Episodes, Rule, RuleContext, SignalsByRank
 
-# A loss that has fallen almost to 0 is ragged in its own terms, so changes must also show against where it began.
+# A change must also be this share of the first loss, since a loss near 0 is very noisy relative to its own size.
 _OF_FIRST_LOSS = 0.05
 
 
 class LossSpike(Rule):
+    """Detects a sudden rise of `train/loss` above its moving average, relative to the run's own noise.
+
+    The rise must pass every threshold below. Spikes are left out of the averages.
+    """
+
     kind = "loss_spike"
     finite_only = True
 
-    WARM_UP = 15
-    OVER_NOISE = 6.0  # times the mean change from step to step
-    OVER_LARGEST_RISE = 2.5  # times the largest recent rise
-    OF_LEVEL = 0.25
-    NOISY, NOISY_OVER_FIRST_LOSS = 0.2, 3.0  # where a few hard samples make the loss, it has a long tail
+    WARM_UP = 15  # steps in which the noise is only estimated
+    OVER_NOISE = 6.0  # times the mean change from step to step, so that ordinary noise is no spike
+    OVER_LARGEST_RISE = 2.5  # times the largest recent rise, so that recurring hard batches are no spike
+    OF_LEVEL = 0.25  # of the moving average, so that a small bump in a smooth curve is no spike
+    NOISY = 0.2  # of the moving average; with more noise, a few hard samples make the loss and it has a long tail
+    NOISY_OVER_FIRST_LOSS = 3.0  # times the first loss, which a rise must then exceed
     NEW_LEVEL_AFTER = 30  # steps, after which the higher loss is the new level
+    GOOD_STEPS = 50  # in a row without a spike, to end an episode
+    LEVEL_WEIGHT = 0.2  # of each step in the moving average, which must keep up with a falling loss
+    NOISE_WEIGHT = 0.04  # of each step in the noise, which is thus a mean over about 25 steps
+    RISE_DECAY = 0.998  # per step, so that the largest rise halves in about 350 steps
 
     def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
-        self._episodes = Episodes(1, 50)
+        self._episodes = Episodes(1, self.GOOD_STEPS)
         self._count = self._spikes_in_a_row = 0
         self._first_loss = self._level = self._previous_loss = self._noise = self._largest_rise = 0.0
 
@@ -52,9 +62,11 @@ class LossSpike(Rule):
         if self._spikes_in_a_row >= self.NEW_LEVEL_AFTER:
             self._level = self._previous_loss = loss
         elif not spike:
-            self._noise += (abs(loss - self._previous_loss) - self._noise) * max(0.04, 1 / (self._count - 1))
-            self._largest_rise = max(self._largest_rise * 0.998, rise)
-            self._level += 0.2 * rise
+            self._noise += (abs(loss - self._previous_loss) - self._noise) * max(
+                self.NOISE_WEIGHT, 1 / (self._count - 1)
+            )
+            self._largest_rise = max(self._largest_rise * self.RISE_DECAY, rise)
+            self._level += self.LEVEL_WEIGHT * rise
             self._previous_loss = loss
 
     def _raise(self, record: Record, loss: float) -> None:
@@ -72,18 +84,27 @@ class LossSpike(Rule):
 
 
 class LossVariance(Rule):
+    """Detects a `train/loss` that has become much noisier and is not falling.
+
+    Steps are judged in blocks. A block's noise is its median change from step to step, which one spike does not move.
+    """
+
     kind = "loss_variance"
     finite_only = True
 
-    BLOCK = 16  # steps
-    OVER_BASELINE = 4.0  # times the noisiest of the recent calm blocks
-    OF_LEVEL = 0.1
+    BLOCK = 16  # steps; enough for a stable median
+    OVER_BASELINE = 4.0  # times the noise of the noisiest recent normal block, well beyond chance
+    OF_LEVEL = 0.1  # of the block's mean loss; less noise does not matter
+    FALLING = 0.1  # of the earlier mean loss; a loss that has dropped by this much is falling
+    NORMAL_BLOCKS = 6  # kept as the baseline; few, since noise changes over a run
+    BAD_BLOCKS = 2  # in a row, to raise an alert; one alone may be a stretch of hard data
+    GOOD_BLOCKS = 3  # in a row, to end an episode
 
     def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
-        self._episodes = Episodes(2, 3)
+        self._episodes = Episodes(self.BAD_BLOCKS, self.GOOD_BLOCKS)
         self._losses: list[float] = []
-        self._normal_blocks: deque[tuple[float, float]] = deque(maxlen=6)  # (noise, level)
+        self._normal_blocks: deque[tuple[float, float]] = deque(maxlen=self.NORMAL_BLOCKS)  # (noise, level)
         self._first_loss: float | None = None
 
     def examine(self, record: Record, signals: SignalsByRank) -> None:
@@ -96,20 +117,21 @@ class LossVariance(Rule):
         noise, level = median(abs(b - a) for a, b in pairwise(losses)), fmean(losses)
         if self._first_loss is None:
             self._first_loss = abs(level)
-        # The newest calm block is left out while there are others, since the trouble may have begun within it.
+        # The newest normal block is left out while there are others, since the trouble may have begun within it.
         past = list(self._normal_blocks)[:-1] or list(self._normal_blocks)
         baseline = max((each for each, _ in past), default=None)
         bad = (
             baseline is not None
             and noise
             > max(self.OVER_BASELINE * baseline, self.OF_LEVEL * abs(level), _OF_FIRST_LOSS * self._first_loss)
-            and level > past[-1][1] - 0.1 * abs(past[-1][1])  # noise grows harmlessly as a model begins to learn
+            # Noise grows harmlessly as a model begins to learn, so a falling loss is not reported.
+            and level > past[-1][1] - self.FALLING * abs(past[-1][1])
         )
         if self._episodes.begins(bad):
             self.alert(
                 record.step,
-                f"for {2 * self.BLOCK} steps the loss has swung by {noise:.3g} from step to step, against at most "
-                f"{baseline:.3g} before, and it is not falling (about {level:.4g})",
+                f"for {self.BAD_BLOCKS * self.BLOCK} steps the loss has swung by {noise:.3g} from step to step, "
+                f"against at most {baseline:.3g} before, and it is not falling (about {level:.4g})",
                 "Lower the learning rate or raise the batch size, and check whether the mix of data has changed.",
             )
         if not bad:
@@ -117,15 +139,19 @@ class LossVariance(Rule):
 
 
 class LossScaleCollapse(Rule):
+    """Detects gradients that overflow at any loss scale, from `train/loss_scale` and `train/skipped`."""
+
     kind = "loss_scale_collapse"
     reads = ("train/loss_scale",)
 
-    SKIPS = 10  # in a row, once the scale has been found
-    SKIPS_AT_START = 50  # a scale may start at 2**32
+    SKIPS = 10  # in a row, once an update has succeeded; a healthy scaler skips only now and then
+    SKIPS_AT_START = 50  # in a row before that, since a scale may start at 2**32 and halves at each skip
+    SKIPS_AT_SCALE_ONE = 3  # in a row at a scale of 1, where scaling cannot be the cause of the overflow
+    GOOD_STEPS = 100  # in a row, to end an episode
 
     def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
-        self._episodes = Episodes(1, 100)
+        self._episodes = Episodes(1, self.GOOD_STEPS)
         self._skips = 0
         self._last_good_scale: float | None = None  # the scale of the last step that was not skipped
         self._highest = 0.0
@@ -139,7 +165,7 @@ class LossScaleCollapse(Rule):
         if not skipped:
             self._last_good_scale = scale
         limit = self.SKIPS_AT_START if self._last_good_scale is None else self.SKIPS
-        at_lowest_scale = bool(skipped) and (scale < 1 or (scale == 1 and self._skips >= 3))
+        at_lowest_scale = bool(skipped) and (scale < 1 or (scale == 1 and self._skips >= self.SKIPS_AT_SCALE_ONE))
         if self._episodes.begins(self._skips >= limit or at_lowest_scale):
             self.alert(
                 record.step,

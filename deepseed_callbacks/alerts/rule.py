@@ -1,4 +1,4 @@
-"""What a rule is, and what rules share."""
+"""The base class of alert rules, and the state and helpers that rules share."""
 
 from __future__ import annotations
 
@@ -17,20 +17,20 @@ SignalsByRank = Mapping[int, Signals]  # has only the ranks that sent some
 
 @dataclass
 class RuleContext:
-    """The run that is being examined."""
+    """What every rule knows about the run, and where rules put their alerts."""
 
     meta: Mapping[str, Any]
     heartbeat: Heartbeat
     progress: Progress
     contention: Contention = field(default_factory=Contention)
-    alerts: list[Alert] = field(default_factory=list)
+    alerts: list[Alert] = field(default_factory=list)  # raised, and not yet collected by the `AlertEngine`
 
     def __post_init__(self) -> None:
         self.hardware: Mapping[str, Any] = self.meta.get("hardware") or {}
         self.world_size: int = self.hardware.get("world_size") or 1
         self.layers: list[str] = list(self.meta.get("layers") or ())
-        self.places = {name: place for place, name in enumerate(self.layers)}
-        self.steps_before: int = (self.meta.get("first_step") or 1) - 1  # the steps done before this start
+        self.places = {name: place for place, name in enumerate(self.layers)}  # layer → its index in `layers`
+        self.steps_before: int = (self.meta.get("first_step") or 1) - 1  # done before a resume, else 0
 
     def by_rank(self, record: Record, key: str) -> Mapping[int, float]:
         """Every rank's value of a scalar, where it was measured."""
@@ -38,26 +38,29 @@ class RuleContext:
 
 
 class Rule:
-    """One kind of alert. Add it to `alert_engine.RULES` and to `docs/alerts.md`."""
+    """Detects one kind of alert. Add a new rule to `engine.RULES` and to `docs/alerts.md`."""
 
     kind: ClassVar[str]
-    deep_only: ClassVar[bool] = False
-    # With these set, it is spared the ordinary steps that have none of them, no signal and no other rank.
+    deep_only: ClassVar[bool] = False  # whether it gets only records with per-layer values
+    # The scalar keys that the rule needs, or None for every record. To save time, a record with none of these keys is
+    # skipped, unless it has per-layer values, per-rank values or signals.
     reads: ClassVar[tuple[str, ...] | None] = None
-    finite_only: ClassVar[bool] = False  # not shown steps that were skipped, or whose loss is not finite
+    finite_only: ClassVar[bool] = False  # whether to leave out steps with a skipped update or a non-finite loss
 
     def __init__(self, run: RuleContext) -> None:
         self.run = run
 
     def examine(self, record: Record, signals: SignalsByRank) -> None:
+        """Called for each record, in order, on rank 0's background thread. A rule that raises is turned off."""
         raise NotImplementedError
 
-    def rank(self, rank: int | None) -> int | None:
+    def _rank_to_name(self, rank: int | None) -> int | None:
         """A single process has no rank to name."""
         return rank if self.run.world_size > 1 else None
 
     def on_rank(self, rank: int | None) -> str:
-        return "" if self.rank(rank) is None else f" on rank {rank}"
+        """The words " on rank N" for a message, or "" if there is no rank to name."""
+        return "" if self._rank_to_name(rank) is None else f" on rank {rank}"
 
     def alert(
         self,
@@ -69,18 +72,22 @@ class Rule:
         layer: str | None = None,
         rank: int | None = None,
     ) -> None:
+        """Raise an alert of this rule's kind. ``message`` says what happened, and ``hint`` what to try."""
         self.run.alerts.append(
-            Alert(self.kind, severity, step, layer, self.rank(rank), f"step {step}: {message}", hint)
+            Alert(self.kind, severity, step, layer, self._rank_to_name(rank), f"step {step}: {message}", hint)
         )
 
 
 class Episodes:
-    """For each key, an episode begins after ``begin`` bad observations in a row and ends after ``end`` good ones."""
+    """Turns good and bad observations into episodes, so that a lasting problem raises only one alert.
+
+    For each key, an episode begins after ``begin`` bad observations in a row and ends after ``end`` good ones.
+    """
 
     def __init__(self, begin: int, end: int) -> None:
         self._begin, self._end = begin, end
-        self._bad: dict[Hashable, int] = {}
-        self._good: dict[Hashable, int] = {}  # has the keys whose episode is open
+        self._bad: dict[Hashable, int] = {}  # bad observations in a row, for keys with no open episode
+        self._good: dict[Hashable, int] = {}  # good observations in a row, for exactly the keys with an open episode
 
     def begins(self, bad: bool, key: Hashable = None) -> bool:
         """Take an observation, and say whether an episode begins with it."""

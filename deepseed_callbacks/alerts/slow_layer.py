@@ -1,4 +1,4 @@
-"""A layer that takes much longer than others of the same build."""
+"""The alert for a layer that takes much longer than identical layers."""
 
 from __future__ import annotations
 
@@ -13,23 +13,33 @@ _Key = tuple[str, str]  # (metric, layer)
 
 
 class SlowLayer(Rule):
-    """On a busy machine any layer may be held up, so the delay must also stand out from what its siblings suffer."""
+    """Compares each layer's `forward_ms` and `backward_ms` with its siblings', on rank 0's deep steps.
+
+    Siblings are layers that do the same work, as the `layer_groups` signal gives them. A layer's excess is its time
+    above their median. On a busy machine any layer may be delayed, so the excess must also stand out from the noise,
+    which is the excess of the other layers.
+    """
 
     kind = "slow_layer"
 
-    OVER_SIBLINGS = 2.5  # the median sibling
-    LEAST_MS = 1.0
-    OF_LAYERS = 0.05  # of all layers' time
-    DEEP_STEPS = 3
-    OVER_NOISE = 2.0
-    DEEP_STEPS_IN_NOISE = 12
-    TIME_SLICES_MS = 15.0  # while training competes for a core, less than this may be other programs' turns
+    OVER_SIBLINGS = 2.5  # times the siblings' median; layers that do the same work differ by far less
+    LEAST_MS = 1.0  # of excess; less may be timing jitter
+    OF_LAYERS = 0.05  # of all layers' time; a smaller excess hardly slows the step
+    DEEP_STEPS = 3  # in a row, so that a chance delay is not reported
+    OVER_NOISE = 2.0  # times the noise, which the excess must reach on each of those steps
+    DEEP_STEPS_IN_NOISE = 12  # in a row, after which a slow layer is reported whatever the noise
+    TIME_SLICES_MS = 15.0  # on a busy machine, a smaller excess may be other programs' time slices
+    BUSY = 0.1  # share of the time spent waiting for a core, from which the machine counts as busy
+    BUSY_WINDOW_S = 2.0  # over which that share is taken
+    NOISE_DEEP_STEPS = 8  # the latest, from which the noise is taken
+    NOISE_OUTLIERS = 40  # the largest one in this many excesses is left out of the noise
+    GOOD_DEEP_STEPS = 5  # in a row, to end an episode
 
     def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
         self._groups: list[list[str]] = []
-        self._streaks: dict[_Key, list[float]] = {}  # the excess on each of its deep steps
-        self._history: deque[dict[_Key, float]] = deque(maxlen=8)  # everyone's excess
+        self._streaks: dict[_Key, list[float]] = {}  # a slow layer's excess on each deep step in a row
+        self._history: deque[dict[_Key, float]] = deque(maxlen=self.NOISE_DEEP_STEPS)  # every layer's excess
         self._alerted: dict[str, int] = {}  # layer → deep steps since it was last slow
 
     def examine(self, record: Record, signals: SignalsByRank) -> None:
@@ -54,15 +64,15 @@ class SlowLayer(Rule):
         self._alerted = {
             layer: 0 if layer in slow_layers else normal_steps + 1
             for layer, normal_steps in self._alerted.items()
-            if normal_steps < 5
+            if normal_steps < self.GOOD_DEEP_STEPS
         }
         for (metric, layer), (layer_ms, median_ms, siblings) in slow.items():
             if layer not in self._alerted and self._exceeds_noise(self._streaks[metric, layer]):
                 self._alerted[layer] = 0
                 self.alert(
                     record.step,
-                    f"{layer} takes {ms(layer_ms)} in {metric.removesuffix('_ms')}{self.on_rank(0)}, against {ms(median_ms)} for "
-                    f"{plural(siblings, 'layer')} of the same build",
+                    f"{layer} takes {ms(layer_ms)} in {metric.removesuffix('_ms')}{self.on_rank(0)}, "
+                    f"against {ms(median_ms)} for {plural(siblings, 'layer')} of the same build",
                     "Look in that layer for a hook, a wait for the device (.item(), printing), a copy between devices, "
                     "or a kernel that has fallen back to a slow one.",
                     layer=layer,
@@ -73,7 +83,7 @@ class SlowLayer(Rule):
         """Each layer with its time, the median of its siblings' times, and their number."""
         for group in self._groups:
             ordered = sorted((times[layer], layer) for layer in group if layer in times)
-            middle = (len(ordered) - 2) // 2  # among the others
+            middle = (len(ordered) - 2) // 2  # the median's index among the layer's siblings
             for index, (layer_ms, layer) in enumerate(ordered if len(ordered) > 1 else ()):
                 yield layer, layer_ms, ordered[middle + (index <= middle)][0], len(ordered) - 1
 
@@ -84,8 +94,8 @@ class SlowLayer(Rule):
             return True
         suspects = {key for key, each in self._streaks.items() if len(each) >= self.DEEP_STEPS}
         delays = sorted(delay for excess in self._history for key, delay in excess.items() if key not in suspects)
-        noise = delays[-1 - len(delays) // 40] if delays else 0.0
+        noise = delays[-1 - len(delays) // self.NOISE_OUTLIERS] if delays else 0.0
         delay = min(streak[-self.DEEP_STEPS :])
         return delay >= self.OVER_NOISE * noise and (
-            delay >= self.TIME_SLICES_MS or self.run.contention.waiting_share(2.0) < 0.1
+            delay >= self.TIME_SLICES_MS or self.run.contention.waiting_share(self.BUSY_WINDOW_S) < self.BUSY
         )

@@ -1,4 +1,4 @@
-"""A run that waits for its data, has slowed down, or is held back by its GPU."""
+"""The alerts for a run that waits for its data, has slowed down, or has a throttled GPU."""
 
 from __future__ import annotations
 
@@ -10,21 +10,21 @@ from ..core.schema import Record
 from .rule import Episodes, Rule, RuleContext, SignalsByRank
 from .words import ms
 
-_BLOCK = 10  # steps that are judged together
-_WARM_UP = 2  # steps that start workers, compile and allocate
+_BLOCK = 10  # steps that are judged together, so that one slow step raises nothing
+_WARM_UP = 2  # steps that are ignored, since they start workers, compile and allocate
 _PHASES = ("data", "forward", "backward", "optimizer", "other")
 _PHASE_KEYS = tuple(f"time/{phase}_ms" for phase in _PHASES)
 
 
 class _Blocks:
-    """Gathers the steps that have a scalar."""
+    """Groups the records that have the scalar ``key`` into blocks of `_BLOCK`, after the warm-up."""
 
     def __init__(self, key: str, run: RuleContext) -> None:
         self._key, self._block = key, list[Record]()
         self._last_warm_up_step = run.steps_before + _WARM_UP
 
     def add(self, record: Record) -> list[Record] | None:
-        """Gives the block once it is full."""
+        """Add a record. Returns the block if this record completes it."""
         if self._key not in record.scalars or record.step <= self._last_warm_up_step:
             return None
         self._block.append(record)
@@ -35,17 +35,20 @@ class _Blocks:
 
 
 class DataBottleneck(Rule):
+    """Detects a rank that spends much of each step waiting for data, from `time/data_ms` and `time/step_ms`."""
+
     kind = "data_bottleneck"
     reads = ("time/data_ms",)
 
-    WAIT_SHARE = 0.35
-    BLOCKS = 3
-    LEAST_MS = 5.0  # for each step
-    OBVIOUS_SHARE = 0.5  # one block is enough when the median step waits this much, and twice LEAST_MS
+    WAIT_SHARE = 0.35  # of the step time; enough that a faster loader would clearly speed up the run
+    BLOCKS = 3  # in a row, so that a passing delay is not reported
+    LEAST_MS = 5.0  # of wait per step; a shorter wait is not worth an alert, whatever its share
+    OBVIOUS_SHARE = 0.5  # of the step time; one block is enough if the median step waits this and twice LEAST_MS
+    GOOD_BLOCKS = 5  # in a row, to end an episode
 
     def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
-        self._episodes = Episodes(self.BLOCKS, 5)
+        self._episodes = Episodes(self.BLOCKS, self.GOOD_BLOCKS)
         self._blocks = _Blocks("time/data_ms", run)
 
     def examine(self, record: Record, signals: SignalsByRank) -> None:
@@ -54,7 +57,7 @@ class DataBottleneck(Rule):
         if all(each.scalars["time/data_ms"] < self.LEAST_MS and not each.ranks for each in block):
             self._episodes.begins(False)
             return
-        times: dict[int, list[tuple[float, float]]] = {}
+        times: dict[int, list[tuple[float, float]]] = {}  # rank → (wait, step time) of each step
         for each in block:
             step_times = self.run.by_rank(each, "time/step_ms")
             for rank, wait_ms in self.run.by_rank(each, "time/data_ms").items():
@@ -78,9 +81,10 @@ class DataBottleneck(Rule):
             )
 
     def _mean_wait_if_slow(self, pairs: list[tuple[float, float]]) -> tuple[float, float, bool] | None:
-        """The mean wait, the mean step, and whether it is beyond doubt.
+        """The mean wait, the mean step time and whether the bottleneck is obvious, or None if there is no bottleneck.
 
-        Workers deliver in bursts, so means are needed. The longest wait is left out: it may be an epoch's start.
+        ``pairs`` has each step's wait and time, sorted by wait. Loader workers deliver in bursts, so means are needed.
+        The longest wait is left out, since it may be an epoch's start.
         """
         kept = pairs[:-1]
         if len(kept) < _BLOCK // 2:
@@ -97,10 +101,11 @@ class _MedianStep(NamedTuple):
 
     step_ms: float
     work: float | None  # positions, or else samples, in a step
-    phases: tuple[float, ...]
+    phases: tuple[float, ...]  # milliseconds, in the order of `_PHASES`
 
 
 def _work_in_step(record: Record) -> float | None:
+    """The step's input positions, padding included, or else its samples."""
     scalars = record.scalars
     rate = scalars.get("throughput/tokens_per_s") or scalars.get("throughput/samples_per_s")
     non_padding = 1 - scalars.get("throughput/padding_fraction", 0.0)
@@ -108,26 +113,34 @@ def _work_in_step(record: Record) -> float | None:
 
 
 class Slowdown(Rule):
+    """Detects steps that have become slower than the run's median, from `time/step_ms`, and names the phase.
+
+    Larger batches are allowed for. A slowdown that a busy machine explains is only an "info".
+    """
+
     kind = "slowdown"
     reads = ("time/step_ms",)
 
-    # (times the past, blocks in a row, seconds): the smaller the change, the longer it must last.
+    # (times the baseline, blocks in a row, seconds): the smaller the change, the longer it must last.
     LEVELS = ((2.0, 2, 1.0), (1.3, 5, 60.0))
-    # Shares of the time spent waiting for a core. Shared cores also run slower, which the wait does not show.
-    BUSY, OVERLOADED = 0.1, 0.4
-    BUSY_FACTOR = 2.0  # must be left unexplained on a busy machine; on a crowded one nothing can be told
-    LEAST_MS = 2.0
-    HISTORY = 64  # blocks, spread evenly over the run
+    BUSY = 0.1  # share of the time spent waiting for a core, from which the machine counts as busy
+    OVERLOADED = 0.4  # the same share, from which the machine may explain any slowdown
+    # The slowdown that must remain on a busy machine once the wait is taken out. Shared cores also run slower, which
+    # the wait does not show.
+    BUSY_FACTOR = 2.0
+    LEAST_MS = 2.0  # of extra time per step; less may be timing jitter
+    HISTORY = 64  # blocks in the baseline, spread evenly over the run so that a gradual slowdown shows
+    GOOD_BLOCKS = 10  # in a row, to end an episode
 
     def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
         self._blocks = _Blocks("time/step_ms", run)
-        self._latest_phases: Mapping[str, float] = {}  # of the latest step that has phases
+        self._latest_phases: Mapping[str, float] = {}  # the scalars of the latest step that was sampled but not deep
         self._history: list[_MedianStep] = []
         self._stride = self._count = 1
-        self._streaks = [(0, 0.0)] * len(self.LEVELS)  # blocks and seconds at each level
-        self._alerted_severity: str | None = None  # the severity, during an episode
-        self._normal_blocks = 0  # blocks in a row
+        self._streaks = [(0, 0.0)] * len(self.LEVELS)  # slow blocks in a row and their seconds, for each level
+        self._alerted_severity: str | None = None  # None outside an episode
+        self._normal_blocks = 0  # in a row
 
     def examine(self, record: Record, signals: SignalsByRank) -> None:
         if "time/forward_ms" in record.scalars and not record.layers:
@@ -161,10 +174,10 @@ class Slowdown(Rule):
         self._normal_blocks = 0 if any(blocks for blocks, _ in self._streaks) else self._normal_blocks + 1
         if self._normal_blocks:
             self._add_to_history(current)
-            self._alerted_severity = None if self._normal_blocks >= 10 else self._alerted_severity
+            self._alerted_severity = None if self._normal_blocks >= self.GOOD_BLOCKS else self._alerted_severity
 
     def _slowdown_factor(self, current: _MedianStep, baseline: _MedianStep) -> float:
-        """How many times slower, beyond what more work explains. Attention's cost grows with its square."""
+        """How many times slower, beyond what more work explains. The work is squared, as attention's cost is."""
         if current.step_ms - baseline.step_ms < self.LEAST_MS or not baseline.step_ms:
             return 1.0
         work_ratio = max(current.work / baseline.work, 1.0) if current.work and baseline.work else 1.0
@@ -191,7 +204,8 @@ class Slowdown(Rule):
         now, before, phase = max(
             zip(current.phases, baseline.phases, _PHASES, strict=True), key=lambda each: each[0] - each[1]
         )
-        if now - before > (current.step_ms - baseline.step_ms) / (len(_PHASES) + 1):  # or the split is an older step's
+        # Some phase must have grown by this much. If none has, the phase times come from an older step.
+        if now - before > (current.step_ms - baseline.step_ms) / (len(_PHASES) + 1):
             message += f"; {phase} time grew most, from {ms(before)} to {ms(now)}"
         self.alert(
             step,
@@ -202,14 +216,17 @@ class Slowdown(Rule):
 
 
 class GpuThrottled(Rule):
+    """Reports a GPU whose clocks are held down by heat or a hardware brake, from NVML's `gpu/throttled`."""
+
     kind = "gpu_throttled"
     reads = ("gpu/throttled",)
 
-    BAD_SAMPLES = 5
+    BAD_SAMPLES = 5  # NVML samples in a row, since brief throttling is harmless
+    GOOD_SAMPLES = 300  # in a row, to end an episode; many, since a hot GPU throttles on and off
 
     def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
-        self._episodes = Episodes(self.BAD_SAMPLES, 300)
+        self._episodes = Episodes(self.BAD_SAMPLES, self.GOOD_SAMPLES)
 
     def examine(self, record: Record, signals: SignalsByRank) -> None:
         for rank, throttled in self.run.by_rank(record, "gpu/throttled").items():
@@ -221,8 +238,8 @@ class GpuThrottled(Rule):
                 ]
                 self.alert(
                     record.step,
-                    f"heat or a hardware brake has held down the GPU's clocks{self.on_rank(rank)} for {self.BAD_SAMPLES} "
-                    "readings in a row" + (f" ({', '.join(state)})" if state else ""),
+                    f"heat or a hardware brake has held down the GPU's clocks{self.on_rank(rank)} for "
+                    f"{self.BAD_SAMPLES} readings in a row" + (f" ({', '.join(state)})" if state else ""),
                     "Check its cooling and power supply; nvidia-smi -q -d PERFORMANCE gives the reason.",
                     rank=rank,
                 )

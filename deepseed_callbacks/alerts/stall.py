@@ -1,4 +1,4 @@
-"""A training thread that has stopped."""
+"""The alert for a training thread that has stopped making progress."""
 
 from __future__ import annotations
 
@@ -13,28 +13,36 @@ from ..core.schema import Alert, Record
 from .rule import Rule, RuleContext, SignalsByRank
 from .words import duration
 
-_SLOW_WORK = re.compile(r"save|evaluat|validat|predict|generate|compile|push_to_hub|upload")  # function names
-_INTERACTIVE_SHELLS = re.compile(r"ipykernel|IPython|_pyrepl")
-_RUNS_CELL = ("run_code", "runcode")
-_MOST_FRAMES = 12
+# The names of functions that can take minutes in a healthy run.
+_SLOW_WORK = re.compile(r"save|evaluat|validat|predict|generate|compile|push_to_hub|upload")
+_INTERACTIVE_SHELLS = re.compile(r"ipykernel|IPython|_pyrepl")  # in file names
+_RUNS_CELL = ("run_code", "runcode")  # a shell with neither function on its stack is waiting for input
+_MOST_FRAMES = 12  # innermost stack frames quoted in the hint
 
 
 class Stall(Rule):
+    """Detects a hang from the training thread's `Heartbeat`, and quotes that thread's stack.
+
+    A silence is the time since the training thread's last event. No record comes during a hang, so the check runs in
+    `tick`, and `examine` only collects step times.
+    """
+
     kind = "stall"
     reads = ("time/step_ms",)
 
-    LEAST_S = 30.0
-    OVER_STEP = 10.0  # times the longest recent step
-    OVER_SILENCE = 2.0  # times the longest silence that the run has come through without an alert
-    SLOW_WORK_S = 600.0  # before the first step, and in evaluation, saving or compilation
-    REPEAT_S = 60.0  # between records of the zero rate
+    LEAST_S = 30.0  # of silence; shorter pauses are common in healthy runs
+    OVER_STEP = 10.0  # times the longest recent step, so that long steps are no stall
+    OVER_SILENCE = 2.0  # times the longest earlier silence that ended without an alert, so that regular pauses pass
+    SLOW_WORK_S = 600.0  # allowed until a step time is known, and in evaluation, saving or compilation
+    REPEAT_S = 60.0  # between records of a zero rate, which make the stall show in charts
+    RECENT_STEPS = 100  # step times kept for OVER_STEP
 
     def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
-        self._steps_ms: deque[float] = deque(maxlen=100)
+        self._steps_ms: deque[float] = deque(maxlen=self.RECENT_STEPS)
         self._silence = (run.heartbeat.at, 0.0)  # since when, and for how long so far
         self._longest_silence_s = 0.0
-        self._stalled_after: int | None = None  # the steps that were done when it stalled
+        self._stalled_after: int | None = None  # the last step that had ended when the latest stall began
         self._next_record_at = 0.0
 
     def examine(self, record: Record, signals: SignalsByRank) -> None:
@@ -44,6 +52,10 @@ class Stall(Rule):
                 self._steps_ms.append(step_ms)
 
     def tick(self, take_alerts: Callable[[], list[Alert]]) -> list[Record]:
+        """Called about once a second on the background thread.
+
+        During a stall it returns a record with zero rates every `REPEAT_S`. The first such record has the alert.
+        """
         heartbeat = self.run.heartbeat
         at, last_step, now = heartbeat.at, heartbeat.last_step, heartbeat.clock()
         if last_step == self._stalled_after:
@@ -61,7 +73,7 @@ class Stall(Rule):
         return [Record(last_step, time.time(), self.run.progress.stall(), alerts=tuple(take_alerts()))]
 
     def _raise_if_stalled(self, last_step: int, silent_s: float) -> bool:
-        """Raise the alert, unless the silence has a good reason."""
+        """Raise the alert unless the silence has a harmless explanation. Returns whether it was raised."""
         heartbeat, total = self.run.heartbeat, self.run.meta.get("total_steps")
         longest_step_s = max(self._steps_ms, default=0.0) / 1000
         if silent_s < max(self.OVER_STEP * longest_step_s, self.OVER_SILENCE * self._longest_silence_s):

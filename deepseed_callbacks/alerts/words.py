@@ -1,19 +1,23 @@
-"""Numbers and lists as they are read out, in plain ASCII."""
+"""Formats numbers and lists for messages, in plain ASCII."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+_ROUNDS_TO_ONE = 0.9995  # at three significant digits, so the next unit is used from here: "1 GB", not "1e+03 MB"
+
 
 def size(count: float) -> str:
+    """A number of bytes in decimal units, such as "1.5 GB"."""
     for unit, scale in (("PB", 1e15), ("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if abs(count) >= scale * 0.9995:
+        if abs(count) >= scale * _ROUNDS_TO_ONE:
             return f"{count / scale:.3g} {unit}"
     return f"{count:.0f} B"
 
 
 def duration(seconds: float) -> str:
-    if seconds < 0.9995:
+    """Such as "250 ms", "12.5 s", "3m05s", "2h30m" or "3d04h"."""
+    if seconds < _ROUNDS_TO_ONE:
         return f"{seconds * 1000:.3g} ms"
     if seconds < 59.5:
         return f"{seconds:.3g} s"
@@ -29,8 +33,9 @@ def ms(milliseconds: float) -> str:
 
 
 def amount(count: float) -> str:
+    """A count with a suffix, such as "12.5k" or "7B"."""
     for unit, scale in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
-        if count >= scale * 0.9995:
+        if count >= scale * _ROUNDS_TO_ONE:
             return f"{count / scale:.3g}{unit}"
     return f"{count:.3g}"
 

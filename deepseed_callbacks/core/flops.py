@@ -8,14 +8,18 @@ from __future__ import annotations
 
 
 def weight_flops(size: float, passes_back: bool, trains: bool) -> float:
-    """For one position. No gradient is passed back below the first trainable parameter."""
+    """The FLOPs of ``size`` weight elements for one position.
+
+    ``passes_back`` is false below the first trainable parameter, where no gradient is passed back.
+    """
     return 2 * size * (1 + passes_back + trains)
 
 
 def pair_flops(width: int, share_passing_back: float) -> float:
-    """For one query and one key in one layer. ``width`` is that of the queries plus that of the values."""
+    """Attention's FLOPs for one query and one key in one layer. ``width`` is the queries' plus the values'."""
     return 2 * width * (1 + 2 * share_passing_back)
 
 
 def attention_pairs(length: int, window: int | None) -> int:
+    """The query-key pairs in one sequence, with an optional sliding window."""
     return length * min(length, window or length)

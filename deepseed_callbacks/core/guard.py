@@ -9,7 +9,7 @@ from typing import Any
 
 log = logging.getLogger("deepseed_callbacks")
 
-_MOST_TOPICS = 1000
+_MOST_TOPICS = 1000  # warnings in one run, which bounds memory when every message differs
 
 
 class Guard:
@@ -26,9 +26,10 @@ class Guard:
         self._held: Exception | None = None
 
     def attempt(self, topic: str, work: Callable[..., object], *args: Any, hold: bool = False) -> str | None:
-        """Run ``work``, and describe its fault if it had one.
+        """Run ``work``. Returns a description of its exception, or None if it succeeded.
 
-        A background thread has no caller to raise to, so it passes ``hold`` and `raise_held` raises for it.
+        A background thread has no caller to raise to, so it passes ``hold``. Under ``strict`` the exception is then
+        kept for `raise_held`.
         """
         try:
             work(*args)
@@ -37,7 +38,7 @@ class Guard:
         return None
 
     def caught(self, topic: str, error: Exception, hold: bool = False) -> str:
-        """The rest of `attempt`, for a caller that runs too often to pay for the call."""
+        """Handle an exception as `attempt` does, for a hot path that has its own ``try`` to save a call."""
         if self.strict and not hold:
             raise error
         fault = f"{type(error).__name__}: {error}"
@@ -49,11 +50,13 @@ class Guard:
         return fault
 
     def raise_held(self) -> None:
+        """Raise the first held exception, if any. Called on the training thread, at a step's end and at close."""
         error, self._held = self._held, None
         if error is not None:
             raise error
 
     def warn(self, message: str, topic: str | None = None) -> None:
+        """Log a warning once for each topic, which defaults to the message. Any thread may call this."""
         topic = topic or message
         with self._lock:
             if self._quiet or topic in self._warned or len(self._warned) >= _MOST_TOPICS:

@@ -1,4 +1,4 @@
-"""Facts about the host, and the peak speed of known accelerators."""
+"""The host's CPU and memory, and the peak speed of known accelerators."""
 
 from __future__ import annotations
 
@@ -59,6 +59,7 @@ def peak_flop_s(device_name: str, precision: str) -> float | None:
 
 @cache
 def host_name() -> str:
+    """The CPU's model name, not the machine's network name."""
     with suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as lines:
         for line in lines:
             if line.startswith("model name"):

@@ -1,4 +1,4 @@
-"""What becomes `run.meta`: written by any thread, stored by the background."""
+"""The values that become `run.meta`."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from typing import Any
 
 
 class RunMetadata:
+    """A thread-safe dict that tracks its changes, so that the background thread can add them to the run log."""
+
     def __init__(self, **initial: Any) -> None:
         self._values: dict[str, Any] = {"unavailable": {}, "dropped": {}, **initial}
         self._changed: set[str] = set()
@@ -21,7 +23,7 @@ class RunMetadata:
                 self._changed.add(key)
 
     def mark_unavailable(self, keys: Iterable[str], reason: str | None) -> None:
-        """Say why metrics are missing. A reason of None takes that back."""
+        """Record why these metrics are missing. None withdraws the reason."""
         with self._lock:
             unavailable = self._values["unavailable"]
             for key in keys:
@@ -33,6 +35,7 @@ class RunMetadata:
                         unavailable[key] = reason
 
     def count_dropped(self, where: str, count: int = 1) -> None:
+        """Count records that the run log or a sink, named by ``where``, has lost."""
         with self._lock:
             self._values["dropped"][where] = self._values["dropped"].get(where, 0) + count
             self._changed.add("dropped")
@@ -42,6 +45,7 @@ class RunMetadata:
             return copy.deepcopy(self._values)
 
     def take_changes(self) -> dict[str, Any]:
+        """The entries that have changed since the previous call."""
         with self._lock:
             changed, self._changed = self._changed, set()
             return {key: copy.deepcopy(self._values[key]) for key in changed}

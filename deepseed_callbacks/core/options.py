@@ -23,9 +23,9 @@ _TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 @dataclass(frozen=True)
 class Options:
-    """Checked options. `docs/usage.md` is their manual."""
+    """Checked options. `docs/usage.md` describes them."""
 
-    log_dir: Path | None = None  # the run directory; None is a new folder beside the host's runs
+    log_dir: Path | None = None  # the run directory; None is a new folder beside the framework's runs
     sinks: Literal["auto"] | tuple[str | Sink, ...] = "auto"  # where records go besides the run log
     every: Literal["auto"] | int = "auto"  # steps from one deep step to the next
     overhead_budget: float = 0.01  # the share of training time that every="auto" aims to stay within
@@ -67,13 +67,14 @@ def disabled(environ: Mapping[str, str] = os.environ) -> bool:
 
 
 def misspelt_variables(environ: Mapping[str, str] = os.environ) -> list[str]:
-    """A sentence for each ``DEEPSEED_*`` variable that is no option. These only warn: others may own the name."""
+    """A warning for each unknown ``DEEPSEED_*`` variable. It is no error, since another program may own the name."""
     known = [_PREFIX + name.upper() for name in (*_PARSERS, "disable", "serve_token")]
     unknown = (name for name in environ if name.startswith(_PREFIX) and name not in known)
     return [f"the variable {name} is not an option and is ignored. {suggest(name, known)}" for name in unknown]
 
 
 def _to_plain_data(value: Any) -> Any:
+    """A value as JSON data. A URL keeps only its scheme and host, and any other object becomes its class name."""
     if isinstance(value, tuple):
         return [_to_plain_data(item) for item in value]
     if isinstance(value, str) and "://" in value:  # a URL may carry a token
@@ -85,6 +86,7 @@ def _to_plain_data(value: Any) -> Any:
 
 
 def _without_secrets(value: Any) -> Any:
+    """A value to quote in an error message, with any URL cut to its scheme and host."""
     return _to_plain_data(tuple(_items(value))) if "://" in repr(value) else value
 
 
@@ -98,6 +100,7 @@ def _number(value: Any, expected: str) -> float:
 
 
 def _integer_parser(least: int, alternative: str = "") -> Callable[[Any], int]:
+    """A parser of integers from ``least`` up. ``alternative`` names any other valid value in its error message."""
     expected = f"{alternative}a whole number of at least {least}"
 
     def parse(value: Any) -> int:
@@ -149,6 +152,7 @@ def _path(value: Any) -> Path:
 
 
 def _items(value: Any) -> list[Any]:
+    """A list from a comma-separated string, a collection or a single value."""
     if isinstance(value, str):
         return [item.strip() for item in value.split(",") if item.strip()]
     return list(value) if isinstance(value, list | tuple | set) else [value]

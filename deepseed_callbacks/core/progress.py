@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections import deque
 from typing import NamedTuple
 
-_WINDOW_S = 300.0
-_SPACING_S = 1.0  # keeps the window small when steps are short
-_PAUSE_FACTOR = 3.0  # a gap this many times as long as those on both sides holds an evaluation or a save
+_WINDOW_S = 300.0  # rates are taken over this much recent time, so that they follow a change of speed
+_SPACING_S = 1.0  # between points in the window, which keeps it small when steps are short
+_PAUSE_FACTOR = 3.0  # a gap between steps this many times as long as both its neighbours has an evaluation or a save
 
 
 class _Point(NamedTuple):
+    """The totals at one step's end."""
+
     clock: float
     step: int
     tokens: float
@@ -18,10 +20,10 @@ class _Point(NamedTuple):
 
 
 class Progress:
-    """Counts toward a token budget or a number of steps. Rates come from this start's recent wall-clock time.
+    """Counts toward a token budget or a number of steps. Rates come from this process's recent wall-clock time.
 
-    Evaluations and saves may be rarer than the window is long. So the ETA takes the window's pace without them, and
-    adds the share of time that they have taken in the whole of this start.
+    Evaluations and saves may be rarer than the window is long. So the ETA uses the window's rate without those pauses,
+    and adds the share of time that they have taken since this process's first step.
     """
 
     def __init__(
@@ -37,26 +39,27 @@ class Progress:
         self._total_steps = total_steps
         self._window: deque[_Point] = deque()
         self._last_step_at: float | None = None
-        self._last_work_s = 0.0  # the latest, less any pause
-        self._possible_pause_s = 0.0  # in the latest gap, until the next shows whether steps have simply become slower
+        self._last_work_s = 0.0  # the latest gap between steps, less any pause
+        self._possible_pause_s = 0.0  # in the latest gap; the next gap shows whether steps have just become slower
         self._worked_s = self._paused_s = 0.0
-        self._new_tokens = 0.0  # tokens since this start, which a rate needs even where the total is unknown
+        self._new_tokens = 0.0  # in this process, which a rate needs even where the total is unknown
         self._counts_tokens = False
         self._stalled = False
 
     def end_epoch(self) -> dict[str, float]:
+        """Count an epoch. Returns its scalar, or nothing if the count before a resume is unknown."""
         if self._epochs is None:
             return {}
         self._epochs += 1
         return {"train/epoch": self._epochs}
 
     def stall(self) -> dict[str, float]:
-        """The scalars for a time when no step ends. That time is not expected to come again."""
+        """The zero rates to record during a stall. The stall's time is left out of the ETA."""
         self._stalled = True
         return {"progress/steps_per_s": 0.0} | ({"progress/tokens_per_s": 0.0} if self._counts_tokens else {})
 
     def advance(self, step: int, tokens: float | None, clock: float) -> dict[str, float]:
-        """Take a finished step, and give its progress scalars."""
+        """Count a finished step, and return its progress scalars."""
         self._tokens = None if self._tokens is None or tokens is None else self._tokens + tokens
         self._new_tokens, self._counts_tokens = self._new_tokens + (tokens or 0.0), tokens is not None
         self._split_gap(clock)

@@ -1,4 +1,4 @@
-"""What the training thread hands to the background."""
+"""The metrics that the training thread hands to the background thread."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class RankMetrics:
     signals: Signals = field(default_factory=Signals)
 
     def size(self) -> int:
-        """About how many numbers it holds."""
+        """Roughly how many numbers these metrics hold, for bounding queues. A histogram counts as 20."""
         if not (self.squares or self.layers or self.bins):
             return 8 + len(self.scalars)
         tables = (*self.squares.values(), *self.layers.values())

@@ -9,9 +9,9 @@ from typing import Literal
 Shape = Literal["scalar", "layer", "bins"]
 Severity = Literal["info", "warning", "error"]
 
-GATE_CLOSED = 0.1
-GATE_OPEN = 0.9
-GATE_BINS = 20
+GATE_CLOSED = 0.1  # a gate value under this lets almost nothing through, and counts as closed
+GATE_OPEN = 0.9  # a gate value over this lets almost everything through, and counts as open
+GATE_BINS = 20  # equal bins from 0 to 1, in `gate_histogram`
 
 
 @dataclass(frozen=True)
@@ -188,5 +188,5 @@ def keys_of(shape: Shape) -> list[str]:
 
 
 def tracker_name(key: str, layer: str | None = None) -> str:
-    """A metric's name in a tracker: each family folds into one section, apart from the host's names."""
+    """A metric's name in a tracker: the prefix gives each family its own section, apart from the user's metrics."""
     return f"deepseed_{key}" if layer is None else f"deepseed_{key}/{layer}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-_MOST_LISTED = 12
+_MOST_LISTED = 12  # choices; a longer list would bury the suggestion
 
 
 def suggest(given: str, choices: Iterable[str]) -> str:

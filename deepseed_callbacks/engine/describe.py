@@ -1,4 +1,4 @@
-"""What a run says about itself at its start."""
+"""Builds the metadata that a run records at its start."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _LIBRARIES = ("torch", "transformers", "accelerate", "peft", "trl", "lightning",
 
 @dataclass(frozen=True)
 class FrameworkInfo:
-    """What the framework knows. The user's options come before it."""
+    """What an adapter knows about the run from its framework. The user's options take precedence."""
 
     name: str
     runs_dir: Path = Path("runs")  # where the user's `tensorboard --logdir` looks
@@ -45,6 +45,7 @@ class FrameworkInfo:
 
 
 def _run_directory(options: Options, framework: FrameworkInfo) -> Path:
+    """The ``log_dir`` option, else the directory of the run that is being resumed, else a new one."""
     if options.log_dir is not None:
         return options.log_dir
     earlier = Path(framework.saved["log_dir"]) if framework.saved and framework.saved.get("log_dir") else None
@@ -52,12 +53,12 @@ def _run_directory(options: Options, framework: FrameworkInfo) -> Path:
     if earlier is not None:
         # A checkpoint may have been copied to another machine, with or without the run beside it.
         return earlier if earlier.is_dir() else runs_dir / earlier.name
-    # The random end keeps apart the jobs of a sweep that start within one second.
+    # The random suffix keeps apart the jobs of a sweep that start within one second.
     return runs_dir / f"deepseed-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
 
 
 def _class_name(model: Any) -> str:
-    """FSDP2 gives a model a subclass of its own making, with the user's class as the last base."""
+    """The user's class name. FSDP2 replaces a model's class with a subclass whose last base is the user's class."""
     model_class = type(model)
     return (model_class.__bases__[-1] if is_a(model, "FSDPModule") else model_class).__name__
 

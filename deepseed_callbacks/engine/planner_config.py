@@ -1,4 +1,4 @@
-"""A run's settings in the planner's terms, for ``run.meta["setup"]``."""
+"""Records a run's settings in the memory planner's terms, as ``run.meta["setup"]``."""
 
 from __future__ import annotations
 
@@ -19,19 +19,21 @@ from ..sharding.layout import Layout
 from ..sharding.shards import full_shape
 from ..torch_utils.wrappers import descendants, hugging_face_model, is_a
 
+# A pattern over the optimizer's class name → the planner's name for it. The first match counts.
 _OPTIMIZERS = {r"Adam.*8bit": "adam8bit", r"Adam(?!ax)": "adam", r"Muon": "muon", r"^SGD$": "sgd"}
 
 
 class PlannerConfigRecorder:
-    """Told of each training forward. It keeps the largest micro-batch so far, since that sets the peak."""
+    """Writes ``run.meta["setup"]``, with the largest micro-batch so far, since that sets the peak memory."""
 
     def __init__(self, context: RunContext) -> None:
         self._context = context
-        self._fixed_config: dict[str, Any] | None = None
-        self._first_step_forwards = 0  # in the first step
+        self._fixed_config: dict[str, Any] | None = None  # the settings that do not depend on the batch
+        self._first_step_forwards = 0  # taken as the number of accumulation steps
         self._shape, self._positions = (0, 0), 0
 
     def forward_begin(self, batch: Batch, first_step: bool) -> None:
+        """Called on the training thread before each training forward."""
         larger = batch.positions > self._positions
         if larger and batch.shape:
             self._shape, self._positions = (batch.shape[0], batch.shape[1]), batch.positions
@@ -42,7 +44,7 @@ class PlannerConfigRecorder:
     def _record(self) -> None:
         layout, (rows, length) = self._context.layout, self._shape
         if self._fixed_config is None:
-            self._fixed_config = {"unplannable": "its settings could not be read."}  # stays, if the reading fails
+            self._fixed_config = {"unplannable": "its settings could not be read."}  # kept on a fault
             try:
                 self._fixed_config = _read_fixed_config(self._context)
             except PlanError as error:
@@ -51,10 +53,8 @@ class PlannerConfigRecorder:
             reason = self._fixed_config.get("unplannable", "no token ids were seen among the model's inputs.")
             self._context.metadata.set("setup", {"unplannable": reason})
             return
-        devices, micro_batch_size = (
-            layout.world_size * layout.data_parallel_devices,
-            -(-rows // layout.data_parallel_devices),
-        )
+        devices = layout.world_size * layout.data_parallel_devices
+        micro_batch_size = -(-rows // layout.data_parallel_devices)
         data = {
             "gbs": micro_batch_size * devices * max(self._first_step_forwards, 1),
             "seqlen": length,
@@ -64,6 +64,7 @@ class PlannerConfigRecorder:
 
 
 def _read_fixed_config(context: RunContext) -> dict[str, Any]:
+    """The settings that do not depend on the batch. Raises `PlanError` for a job that the planner does not cover."""
     layout = context.layout
     model: Any = hugging_face_model(layout.model)
     if not is_a(model, "PreTrainedModel"):
@@ -121,7 +122,7 @@ def _precision(context: RunContext, deepspeed: bool) -> dict[str, Any]:
 
 def _optimizer(layout: Layout) -> dict[str, Any]:
     optimizer = layout.optimizers[0]
-    optimizer = getattr(optimizer, "optimizer", optimizer)  # DeepSpeed's holds the user's
+    optimizer = getattr(optimizer, "optimizer", optimizer)  # DeepSpeed's optimizer wraps the user's
     name, defaults = type(optimizer).__name__, getattr(optimizer, "defaults", {})
     kind = next((kind for pattern, kind in _OPTIMIZERS.items() if re.search(pattern, name)), None)
     if kind is None:
@@ -139,6 +140,7 @@ def _optimizer(layout: Layout) -> dict[str, Any]:
 
 
 def _lora_config(model: nn.Module) -> dict[str, Any]:
+    """The planner's "lora" section for a model with PEFT's LoRA layers, else an empty dict."""
     adapted: dict[str, Any] = {
         name: module for name, module in model.named_modules() if is_a(module, "LoraLayer") and "pooler" not in name
     }

@@ -1,4 +1,4 @@
-"""Finding an object that a framework does not hand to us."""
+"""Finds an object on the call stack, for when a framework does not pass it to us."""
 
 from __future__ import annotations
 

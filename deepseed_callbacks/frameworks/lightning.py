@@ -1,4 +1,4 @@
-"""The Lightning Trainer, from either of the packages that it comes in."""
+"""The callback and the adapter for the Trainer of `lightning` or `pytorch_lightning`."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _STAGE_PREFIX = re.compile(r"^(val|valid|validation|eval|test)[_/]")
 
 
 def _runs_dir(trainer: Any) -> Path:
-    """Beside the user's event files. `trainer.log_dir` would broadcast."""
+    """The folder of the user's TensorBoard files, or Lightning's default. `trainer.log_dir` would run a broadcast."""
     for logger in trainer.loggers if trainer.is_global_zero else ():
         if "TensorBoard" in type(logger).__name__ and "://" not in logger.log_dir:
             return Path(logger.log_dir)
@@ -43,7 +43,10 @@ def _runs_dir(trainer: Any) -> Path:
 
 
 class _LightningRun(Adapter):
-    """Wraps the strategy's training step and backward, where the loss is still undivided and unscaled."""
+    """The adapter. It wraps the strategy's training step and backward, where the loss is undivided and unscaled.
+
+    Its wrappers run on the training thread. Its forward hooks ignore a forward that is replayed during a backward.
+    """
 
     def begin(self, trainer: Any, module: Any, saved: dict[str, Any] | None) -> None:
         self.start(module, partial(self._setup, trainer, module, saved))
@@ -63,8 +66,8 @@ class _LightningRun(Adapter):
         monitor = self.open(strategy.model, trainer.optimizers, framework, getattr(precision, "scaler", None))
         self._in_step = self._in_update = self._updated = False
         self._submodule_hooks: list[ForwardHooks] = []
-        self._returned_loss: Any = None
-        self._backward_loss: Any = None
+        self._returned_loss: Any = None  # what this batch's `training_step` returned
+        self._backward_loss: Any = None  # in manual optimization, the sum of the losses passed to backward
         self._deepspeed = DeepSpeedEvents.if_engine(monitor, partial(setattr, self, "_updated", True))
         patcher = monitor.patcher
         monitor.on_close(self._submodule_hooks.clear)
@@ -95,15 +98,18 @@ class _LightningRun(Adapter):
                 monitor.on_close(register(hook).remove)
 
     def _on_submodule_forward(self, monitor: StepMonitor, args: Any, kwargs: Any) -> None:
+        """In manual optimization, before a forward of one of the module's models, such as a GAN's generator."""
         if self._in_step and not in_backward():
             monitor.extra_forward_begin()
 
     def _on_unwrapped_update(self, event: Any, monitor: StepMonitor, index: int, args: Any, kwargs: Any) -> None:
+        """In manual optimization, around an optimizer's step. Reports it only if it bypassed Lightning's wrapper."""
         if not self._in_update:
             self._updated = True
             event(monitor, index)
 
     def _training_step(self, strategy: Any, step: Any, *args: Any, **kwargs: Any) -> Any:
+        """Wraps `Strategy.training_step`: one batch's forward, and in manual optimization its backward and updates."""
         self.event(self._begin_training_step, strategy, args[:1])
         self._in_step = True
         try:
@@ -114,10 +120,10 @@ class _LightningRun(Adapter):
         return output
 
     def _begin_training_step(self, monitor: StepMonitor, strategy: Any, batch: tuple[Any, ...]) -> None:
-        if self._deepspeed is None:  # a fine-tuning schedule may have replaced them
+        if self._deepspeed is None:  # a fine-tuning schedule may have replaced the optimizers
             monitor.layout.use_optimizers([unwrap_optimizer(each) for each in strategy.optimizers])
         monitor.forward_begin(batch, {})
-        for hooks in self._submodule_hooks if monitor.step.deep else ():  # back in front of the layers' hooks
+        for hooks in self._submodule_hooks if monitor.step.deep else ():  # to run before the layers' hooks
             hooks.pause()
             hooks.attach()
 
@@ -128,6 +134,7 @@ class _LightningRun(Adapter):
         self._returned_loss = monitor.step.read_later(loss) if isinstance(loss, torch.Tensor) else None
 
     def _backward(self, backward: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
+        """Wraps `Strategy.backward`."""
         self.event(self._before_backward, loss)
         result = backward(loss, *args, **kwargs)
         self.event(self._after_backward)
@@ -148,6 +155,7 @@ class _LightningRun(Adapter):
             monitor.gradients_ready()
 
     def _optimizer_step(self, step: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        """Wraps `Precision.optimizer_step`, whose closure runs the last micro-batch in automatic optimization."""
         self._in_update = True
         try:
             result = step(optimizer, *args, **kwargs)
@@ -158,17 +166,20 @@ class _LightningRun(Adapter):
         return result
 
     def _after_closure(self, clip: Any, model: Any, optimizer: Any) -> Any:
+        """Wraps `Precision._after_closure`, which clips the gradients. The update begins when it returns."""
         result = clip(model, optimizer)
         self.event(self._update_event, StepMonitor.update_begin, optimizer)
         return result
 
     @staticmethod
     def _update_event(monitor: StepMonitor, event: Any, optimizer: Any) -> None:
+        """Call ``event`` with the index of ``optimizer``, which may be inside Lightning's wrapper."""
         for index, known in enumerate(monitor.layout.optimizers):
             if known is optimizer or known is getattr(optimizer, "optimizer", None):
                 event(monitor, index)
 
     def end_batch(self, monitor: StepMonitor) -> None:
+        """End the micro-batch, and the step too if an optimizer has stepped during it."""
         loss, updated = self._backward_loss if self._returned_loss is None else self._returned_loss, self._updated
         self._returned_loss, self._backward_loss, self._updated = None, None, False
         monitor.micro_batch_end(MicroBatchResult(loss), last=updated)
@@ -179,12 +190,14 @@ class _LightningRun(Adapter):
 class DeepSeedLightningCallback(_Callback):
     """Monitors a Lightning Trainer. The options are those of `docs/usage.md`.
 
-    L.Trainer(callbacks=[DeepSeedLightningCallback()]).fit(module, loader)
+    Lightning calls every ``on_*`` method on the training thread.
+
+        L.Trainer(callbacks=[DeepSeedLightningCallback()]).fit(module, loader)
     """
 
     def __init__(self, **options: Any) -> None:
         self._run = _LightningRun(options)
-        self._state: dict[str, Any] = {}
+        self._state: dict[str, Any] = {}  # what Lightning saves for us in a checkpoint
 
     @property
     def log_dir(self) -> Path | None:
@@ -198,7 +211,7 @@ class DeepSeedLightningCallback(_Callback):
         self._state = dict(state_dict)
 
     def _update_checkpoint_state(self, trainer: Any) -> None:
-        # Lightning's own step counts each optimizer apart, so ours is kept beside it.
+        # Lightning's `global_step` counts every optimizer's steps, so our own step count is saved too, as "done".
         if (monitor := self._run.monitor) is not None:
             self._state = {
                 **monitor.checkpoint_state(),
@@ -207,38 +220,47 @@ class DeepSeedLightningCallback(_Callback):
             }
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        """At the start of each `fit`, after any checkpoint is loaded and the sanity check has run. Opens a run."""
         resumes = trainer.global_step > 0 and self._state.get("global_step") == trainer.global_step
         self._run.begin(trainer, pl_module, self._state if resumes else None)
         self._update_checkpoint_state(trainer)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        """After each training batch, and before Lightning's checkpoint callbacks can save."""
         self._run.event(self._run.end_batch)
         self._update_checkpoint_state(trainer)
         self._run.handle_alerts()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        """After each epoch. Lightning also calls this for an epoch that was cut short, which is not counted."""
         if not (trainer.should_stop or trainer.global_step == trainer.max_steps) or trainer.is_last_batch:
             self._run.event(StepMonitor.log, {"train/epoch": trainer.current_epoch + 1})
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        """Before each validation loop."""
         self._run.event(StepMonitor.idle_begin)
 
     def on_validation_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+        """After each validation batch, which shows the stall alert that the job is alive."""
         self._run.event(StepMonitor.idle_seen)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        """After each validation loop. Records its metrics, except the sanity check's."""
         self._run.event(StepMonitor.idle_end)
         if trainer.is_global_zero and not trainer.sanity_checking:
             self._run.log_evaluation(lambda: _evaluation_metrics(trainer))
 
     def on_test_end(self, trainer: Any, pl_module: Any) -> None:
+        """After `Trainer.test`. Adds its metrics to the latest run, even if that is closed."""
         if trainer.is_global_zero:
             self._run.log_evaluation(lambda: _evaluation_metrics(trainer, "test_"))
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        """When an exception or an interrupt ends the Trainer's work. Closes the run as failed."""
         self._run.close(exception)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        """When training ends without an exception. Closes the run."""
         self._run.close()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -246,6 +268,6 @@ class DeepSeedLightningCallback(_Callback):
 
 
 def _evaluation_metrics(trainer: Any, stage: str = "") -> dict[str, Any]:
-    """Those of the loop that has just ended. `callback_metrics` would mix in training's."""
+    """The metrics of the evaluation loop that has just ended. `callback_metrics` would mix in training's."""
     metrics = trainer._logger_connector.metrics["callback"]
     return {f"eval/{stage}{_STAGE_PREFIX.sub('', key)}": value for key, value in metrics.items()}

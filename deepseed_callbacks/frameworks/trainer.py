@@ -1,4 +1,4 @@
-"""The Hugging Face Trainer."""
+"""The callback and the adapter for the Hugging Face Trainer. Everything here runs on the training thread."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("DeepSeedCallback needs transformers: pip install transformers accelerate") from error
 
-# Not the class's name: under that, the Trainer may rebuild the callback from the checkpoint, losing its options.
+# Our key in the checkpoint. Under the class's name, the Trainer might rebuild the callback and lose its options.
 _STATE_KEY = "deepseed_run"
 
 
@@ -41,10 +41,13 @@ def _runs_dir(trainer: Any) -> Path:
 
 
 def _methods_that_may_raise(trainer: Any) -> list[tuple[Any, str]]:
-    """The methods through which an error leaves the training loop, which is itself running too early to be wrapped."""
+    """The methods to wrap in order to see an exception leave the training loop.
+
+    The loop's own method is already running when `on_train_begin` is called, so it is too late to wrap that.
+    """
     if hasattr(trainer, "_run_epoch"):
         return [(trainer, "_run_epoch")]
-    # In transformers 4 and early 5 the epochs are in the loop's own body, so take each thing that it calls.
+    # In transformers 4 and early 5 the epochs are in the loop's own body, so wrap each method that it calls.
     return [
         (trainer, "get_batch_samples"),
         (trainer, "_maybe_log_save_evaluate"),
@@ -55,7 +58,7 @@ def _methods_that_may_raise(trainer: Any) -> list[tuple[Any, str]]:
 
 
 class _TrainerRun(Adapter):
-    """Wraps a few methods of one Trainer and its Accelerator, since callbacks hear of no forward or backward."""
+    """The adapter. It wraps methods of one Trainer and its Accelerator, since callbacks see no forward or backward."""
 
     def begin(self, model: Any) -> None:
         self.start(model, self._setup)
@@ -80,9 +83,8 @@ class _TrainerRun(Adapter):
         self._in_step = self._gradients_reported = False
         patcher = monitor.patcher
         for owner, method in _methods_that_may_raise(trainer):
-            attributes = getattr(
-                getattr(owner, method), "__dict__", {}
-            )  # a scheduler warns if its own is gone from `step`
+            # A learning-rate scheduler sets an attribute on `optimizer.step`, and warns if the wrapper lacks it.
+            attributes = getattr(getattr(owner, method), "__dict__", {})
             patcher.wrap(owner, method, self.close_on_error)
             vars(getattr(owner, method)).update(attributes)
         patcher.wrap(trainer, "get_batch_samples", self._get_batch_samples)
@@ -94,10 +96,12 @@ class _TrainerRun(Adapter):
         self.event(StepMonitor.gap_begin, OTHER)
 
     def _get_batch_samples(self, fetch: Any, *args: Any, **kwargs: Any) -> Any:
+        """Wraps `Trainer.get_batch_samples`, which fetches all of a step's micro-batches."""
         self.event(StepMonitor.gap_begin, DATA)
         return fetch(*args, **kwargs)
 
     def _training_step(self, accelerator: Any, step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Wraps `Trainer.training_step`, which runs one micro-batch's forward and backward."""
         self.event(StepMonitor.forward_begin, (inputs,), {})
         self._in_step, self._gradients_reported = True, self._deepspeed is not None
         try:
@@ -113,6 +117,7 @@ class _TrainerRun(Adapter):
         monitor.micro_batch_end(MicroBatchResult(loss, loss_is_share=True), last=False)
 
     def _backward(self, accelerator: Any, backward: Any, loss: Any, **kwargs: Any) -> Any:
+        """Wraps `Accelerator.backward`. Inside a training step, its call also marks the end of the forward."""
         if not self._in_step:
             return backward(loss, **kwargs)
         self.event(StepMonitor.forward_end, loss)
@@ -125,17 +130,19 @@ class _TrainerRun(Adapter):
         return result
 
     def _clip_grad_norm(self, clip: Any, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
+        """Wraps `Accelerator.clip_grad_norm_`, to reuse the gradient norm that it computes."""
         norm = clip(parameters, max_norm, norm_type)
         if norm is not None and norm_type == 2:
             self.event(StepMonitor.report_gradient_norm, norm)
         return norm
 
-    def update(self, event: Any) -> None:
-        """Report the Trainer's optimizer step, which is an empty one when an engine has taken it already."""
+    def update_event(self, event: Any) -> None:
+        """Report the Trainer's optimizer step, except under DeepSpeed, whose engine has already made the update."""
         if self.monitor is not None and self._deepspeed is None:
             self.event(event)
 
     def save_state(self, state: Any) -> None:
+        """Put our state in the `TrainerState`, which the Trainer saves with every checkpoint."""
         if self.monitor is not None:
             state.stateful_callbacks[_STATE_KEY] = self.monitor.checkpoint_state()
 
@@ -143,12 +150,14 @@ class _TrainerRun(Adapter):
 class DeepSeedCallback(TrainerCallback):
     """Monitors a Hugging Face Trainer. The options are those of `docs/usage.md`.
 
-    Trainer(model, args, train_dataset=data, callbacks=[DeepSeedCallback()]).train()
+    The Trainer calls every ``on_*`` method on the training thread.
+
+        Trainer(model, args, train_dataset=data, callbacks=[DeepSeedCallback()]).train()
     """
 
     def __init__(self, **options: Any) -> None:
         self._run = _TrainerRun(options)
-        self._early: tuple[int, dict[str, Any]] | None = None  # an evaluation before training, and its step
+        self._early: tuple[int, dict[str, Any]] | None = None  # the step and metrics of an evaluation before training
 
     @property
     def log_dir(self) -> Path | None:
@@ -159,37 +168,46 @@ class DeepSeedCallback(TrainerCallback):
         return {**vars(self), "_run": _TrainerRun.copy_without_run(self._run)}
 
     def on_init_end(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+        """When the Trainer is constructed, so that a wrong layer pattern raises early."""
         if model is not None:
             self._run.check_patterns(model)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+        """At the start of each `train` call, after any checkpoint is loaded. Opens a run."""
         early, self._early = self._early, None
         self._run.begin(model)
         if early is not None and early[0] == state.global_step:
             self._run.log(early[1])
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Before an epoch's first batch is fetched."""
         self._run.event(StepMonitor.gap_begin, DATA)  # the loader's workers start now
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._run.update(StepMonitor.update_begin)
+        """After clipping, just before the optimizer's step."""
+        self._run.update_event(StepMonitor.update_begin)
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._run.update(StepMonitor.update_end)
+        """Just after the optimizer's step."""
+        self._run.update_event(StepMonitor.update_end)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """After each update, and before any evaluation or save, so that ``on_alert`` can stop before a save."""
         self._run.event(StepMonitor.step_end)
         self._run.save_state(state)
         self._run.handle_alerts()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """After an epoch's last step, or when training stops within an epoch."""
         if state.epoch is not None and state.is_world_process_zero:
             self._run.event(StepMonitor.log, {"train/epoch": state.epoch})
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """After each evaluation or prediction batch. The Trainer has no event for their start."""
         self._run.event(StepMonitor.idle_seen)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any) -> None:
+        """After an evaluation. If no run has begun yet, its metrics are kept for `on_train_begin`."""
         self._run.event(StepMonitor.idle_end)
         eval_metrics = {
             f"eval/{key.removeprefix('eval_')}": value
@@ -200,10 +218,13 @@ class DeepSeedCallback(TrainerCallback):
             self._early = (state.global_step, (self._early[1] if self._early else {}) | eval_metrics)
 
     def on_predict(self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any) -> None:
+        """After `Trainer.predict`."""
         self._run.event(StepMonitor.idle_end)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """After a checkpoint is saved."""
         self._run.event(StepMonitor.idle_end)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """When training ends without an exception. Closes the run."""
         self._run.close()

@@ -1,4 +1,4 @@
-"""Does what ``on_alert`` asks."""
+"""Acts on alerts as the ``on_alert`` option asks."""
 
 from __future__ import annotations
 
@@ -10,23 +10,29 @@ from ..core.schema import Alert, TrainingStopped
 
 _log = logging.getLogger("deepseed_callbacks.alerts")
 
+_MOST_PENDING = 1000  # alerts; the oldest are dropped if the training thread does not collect them
+
 
 class AlertHandler:
-    """Takes alerts from the background, and acts on them on the training thread."""
+    """Takes alerts from the background thread, and acts on them on the training thread."""
 
     def __init__(self, on_alert: str | Callable[[Alert], object]) -> None:
         self._on_alert = on_alert
-        self._pending: deque[Alert] = deque(maxlen=1000)
-        self.acts = on_alert != "warn"
+        self._pending: deque[Alert] = deque(maxlen=_MOST_PENDING)
+        self.acts = on_alert != "warn"  # whether alerts can stop training or call the user's function
 
     def offer(self, alert: Alert, announce: bool) -> None:
+        """Called on the background thread for each alert. ``announce`` logs it, unless ``on_alert`` is a function."""
         if announce and isinstance(self._on_alert, str):
             _log.log(logging.getLevelName(alert.severity.upper()), "DeepSeed: %s. %s", alert.message, alert.hint)
         if self.acts:
             self._pending.append(alert)
 
     def handle_pending(self, may_stop: bool = True) -> None:
-        """An exception from the user's own function is theirs, and goes through: it may be their way to stop."""
+        """Called on the training thread at a step's end, and at close with ``may_stop`` false.
+
+        An exception from the user's function is not caught, since it may be their way to stop training.
+        """
         while self._pending:
             alert = self._pending.popleft()
             if callable(self._on_alert):

@@ -1,4 +1,4 @@
-"""From readings to records: the arithmetic that needs no device."""
+"""Makes a `Record` from a step's merged metrics: the arithmetic that needs no device."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ _RATES = (("samples", "throughput/samples_per_s"), ("tokens", "throughput/tokens
 
 
 def assemble(merged: Merged, layer_names: Sequence[str], progress: Progress) -> Record:
+    """Compute the loss, rates, norms and progress. This advances ``progress``, so call it once for each step."""
     metrics = merged.metrics
     scalars, layers = dict(metrics.scalars), metrics.layers
     if metrics.trained and not metrics.partial:
@@ -29,6 +30,7 @@ def assemble(merged: Merged, layer_names: Sequence[str], progress: Progress) -> 
 
 
 def _rates(sums: dict[str, float], step_ms: float | None) -> dict[str, float]:
+    """The mean loss, the padding fraction and the throughput, from the whole job's sums."""
     scalars = {}
     if sums.get("loss_weight"):
         scalars["train/loss"] = sums["loss"] / sums["loss_weight"]
@@ -42,6 +44,7 @@ def _rates(sums: dict[str, float], step_ms: float | None) -> dict[str, float]:
 
 
 def _norms(squares: dict[str, dict[str, float]], layer_names: Sequence[str]) -> dict[str, dict[str, float]]:
+    """The per-layer norms and update ratios, from sums of squares."""
     if not squares:
         return {}
     gradient, weight, update = (

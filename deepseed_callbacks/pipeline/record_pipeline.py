@@ -1,4 +1,4 @@
-"""Rank 0's background half: readings become records, which go to the run log and then to the sinks."""
+"""Rank 0's background thread: turns metrics into records, and sends those to the run log and then to the sinks."""
 
 from __future__ import annotations
 
@@ -25,12 +25,17 @@ from .metrics_worker import MetricsWorker
 from .ranks.gatherer import Gatherer
 from .ranks.merge import Merged
 
-_LAST_WRITE_S = 1.0  # of the closing wait, kept for the run log after the sinks have had theirs
+_LAST_WRITE_S = 1.0  # of the wait at close, kept for writing the run log after the sinks have closed
 _LAST_RANKS_S = 3.0  # of the closing wait, for the other ranks' last steps
+_LAST_POST_PERIODS = 1.5  # worker periods to wait at close for a rank that is still open, which posts once a period
+_STALL_RECORD_SIZE = 8  # numbers, as `RankMetrics.size` counts them, for the sinks' queues
 
 
 class RecordPipeline(MetricsWorker):
-    """Owns one segment of the run log, and the sinks."""
+    """Merges the ranks' metrics, makes records, runs the alert rules, and publishes the result.
+
+    It owns one segment of the run log, and the sinks. Methods run on the background thread unless they say otherwise.
+    """
 
     def __init__(
         self,
@@ -53,7 +58,10 @@ class RecordPipeline(MetricsWorker):
         sinks.prepare(self._meta, guard, metadata, self._flush_for_tracker)
 
     def _flush_for_tracker(self, seconds: float) -> None:
-        """On the thread that ends a tracker's run. No event may follow to bring in a device's last steps."""
+        """Called on the thread that ends a tracker's run, to publish every ended step first.
+
+        No later event may come to read the last steps from the device. Only the training thread may do that here.
+        """
         if threading.get_ident() == self._heartbeat.thread_id and (finalize := self._finalize_steps()) is not None:
             finalize()
         self.flush(seconds)
@@ -66,23 +74,26 @@ class RecordPipeline(MetricsWorker):
         return not self.unfinished and not self._gatherer.waiting
 
     def at_step_end(self, step: int) -> None:
+        """Called on the training thread after every step."""
         self._sinks.at_step_end(step)
 
     def _attempt(self, topic: str, work: Any, *args: Any) -> None:
+        """Run ``work`` guarded. Under ``strict`` a fault is held, and raised later on the training thread."""
         self._guard.attempt(topic, work, *args, hold=True)
 
     def begin(self) -> None:
+        """Called once on the background thread, before the first batch."""
         self._attempt("reading the earlier run", self._restore_totals)
         self._progress = Progress(
             self._tokens_before, self._epochs_before, self._meta.get("token_budget"), self._meta.get("total_steps")
         )
         self._alert_engine = AlertEngine(self._meta, self._heartbeat, self._progress)
         self._attempt(DISK_TOPIC, self._log.flush)
-        self._attempt("making a record", self._gather, [], False)  # tells the other ranks that we are here
+        self._attempt("making a record", self._gather, [], False)  # announces rank 0 to the other ranks
         self._sinks.start()
 
     def _restore_totals(self) -> None:
-        """Take up the totals where a resumed run left them."""
+        """Read the token and epoch totals from the run log of the run that is being resumed."""
         steps_done = (self._meta["first_step"] or 1) - 1
         if steps_done == 0:
             self._tokens_before = self._epochs_before = 0
@@ -100,6 +111,7 @@ class RecordPipeline(MetricsWorker):
             )
 
     def handle(self, items: list[RankMetrics]) -> None:
+        """Called on the background thread about once a second, with rank 0's new metrics, if any."""
         self._published = self._urgent = False
         self._attempt("making a record", self._gather, items, False)
         if self._finishing:
@@ -117,10 +129,10 @@ class RecordPipeline(MetricsWorker):
             self._sinks.wake(self._urgent)
 
     def _should_wait_for_ranks(self, waited_s: float) -> bool:
-        """A rank that is still open posts, within one period, what it logged after the last step."""
+        """At close: whether other ranks may still send a step, or metrics that they logged after the last step."""
         if self._gatherer.waiting:
             return waited_s < _LAST_RANKS_S
-        return waited_s < 1.5 * self._period_s and self._gatherer.others_open
+        return waited_s < _LAST_POST_PERIODS * self._period_s and self._gatherer.others_open
 
     def _gather(self, own_metrics: Sequence[RankMetrics], stop_waiting: bool) -> None:
         for merged in self._gatherer.gather(own_metrics, stop_waiting):
@@ -128,7 +140,7 @@ class RecordPipeline(MetricsWorker):
 
     def _check_for_stall(self) -> None:
         for record in self._alert_engine.tick():
-            self._publish(record, 8)
+            self._publish(record, _STALL_RECORD_SIZE)
 
     def _make_record(self, merged: Merged) -> None:
         record = assemble(merged, self._meta["layers"], self._progress)
@@ -168,6 +180,7 @@ class RecordPipeline(MetricsWorker):
         self._log.flush()
 
     def end(self) -> None:
+        """Called once on the background thread, after the last batch."""
         self._gatherer.close()
         self._sinks.close(self._deadline - _LAST_WRITE_S)
         self._attempt(DISK_TOPIC, self._flush_log)

@@ -1,4 +1,4 @@
-"""An examiner fed with constructed records, on a clock that only the test moves."""
+"""An `AlertEngine` fed with constructed records, on a clock that only the test moves."""
 
 import random
 

@@ -1,1 +1,1 @@
-"""Carrying each rank's readings to rank 0, with no collective."""
+"""Carries each rank's metrics to rank 0 through the job's c10d store, with no collective."""

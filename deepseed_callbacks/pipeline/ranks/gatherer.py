@@ -1,4 +1,4 @@
-"""Rank 0's side: collects the other ranks' readings from the store, on the background thread."""
+"""Rank 0's side of the exchange: collects the other ranks' metrics from the store, on the background thread."""
 
 from __future__ import annotations
 
@@ -21,30 +21,34 @@ from .merge import Merged, Merger
 from .wire import KeyReader, Rows, Wire
 
 GRACE_S = 2.5  # how long a step waits for a late rank, unless steps are longer than that
-_LONGEST_GRACE_S = 60.0
-_MOST_WAITING = 10_000
+_LONGEST_GRACE_S = 60.0  # so that records still appear when steps are very long
+_GRACE_STEPS = 1.5  # step times to wait instead, where that is longer than GRACE_S
+_MOST_WAITING = 10_000  # steps held for late ranks, which bounds memory
 _NEED_EVERY_RANK = ("train/loss", "throughput/samples_per_s", "throughput/tokens_per_s", "progress/tokens")
 _NEED_EVERY_SHARD = ("grad_norm", "weight_norm", "update_ratio")
 _TOPIC = "exchanging readings between ranks"
 
 
 class Gatherer:
-    """With one process there is nothing to gather."""
+    """The gatherer for a single process, which passes metrics straight through. The base of `StoreGatherer`."""
 
-    waiting = 0
+    waiting = 0  # how many of rank 0's `RankMetrics` are held until other ranks report
     others_open = False  # whether another rank may yet post something
 
     def gather(self, own_metrics: Sequence[RankMetrics], stop_waiting: bool = False) -> list[Merged]:
-        """Take rank 0's new readings, and give those that are ready. With ``give_up``, all are."""
+        """Add rank 0's new metrics, and return the steps that are ready. With ``stop_waiting``, all are."""
         return [Merged.alone(metrics) for metrics in own_metrics]
 
     def broadcast_alerts(self, alerts: Sequence[Alert]) -> None:
         """Pass alerts on to the other ranks."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Stop using the store. Called at the run's end, and after a fault in the exchange."""
 
 
 class StoreGatherer(Gatherer):
+    """Holds each of rank 0's steps until every rank has reported it or its grace time is over, and then merges it."""
+
     def __init__(
         self,
         job: Job,
@@ -55,26 +59,21 @@ class StoreGatherer(Gatherer):
         guard: Guard,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._job: Job | None = job
-        self._world_size, self._log_dir, self._holds_whole_tensors = (
-            job.world_size,
-            meta["log_dir"],
-            holds_whole_tensors,
-        )
+        self._job: Job | None = job  # None once closed
+        self._world_size, self._log_dir = job.world_size, meta["log_dir"]
+        self._holds_whole_tensors = holds_whole_tensors
         self._metadata, self._guard, self._clock = metadata, guard, clock
         self._wire = Wire(job.world_size, meta["layers"])
         self._merger = Merger(job.world_size, batch_replicas, holds_whole_tensors, self._wire)
         self._store: Any = None
-        self._last_merged_step: int = meta["first_step"] - 1  # the last step given out
-        self._own_metrics: deque[tuple[RankMetrics, float]] = deque()  # with the time at which each stops waiting
-        self._readers: dict[int, list[KeyReader]] = {}
-        self._scalars: dict[int, list[Rows]] = defaultdict(list)
+        self._last_merged_step: int = meta["first_step"] - 1  # late rows for steps up to this one are dropped
+        self._own_metrics: deque[tuple[RankMetrics, float]] = deque()  # each with its deadline for the other ranks
+        self._readers: dict[int, list[KeyReader]] = {}  # by block of steps
+        self._scalars: dict[int, list[Rows]] = defaultdict(list)  # by step, like the next two
         self._squares: dict[int, list[Rows]] = defaultdict(list)
         self._notes: dict[int, list[dict[str, Any]]] = defaultdict(list)
-        self._user_scalars: dict[int, dict[str, dict[int, float]]] = defaultdict(
-            dict
-        )  # step → the user's key → rank → value
-        self._signals_only: list[Merged] = []
+        self._user_scalars: dict[int, dict[str, dict[int, float]]] = defaultdict(dict)  # step → key → rank → value
+        self._signals_only: list[Merged] = []  # returned at once, without waiting for any step
         self._any_rank_reported = False
         self._closed_ranks = 0
 
@@ -91,6 +90,7 @@ class StoreGatherer(Gatherer):
         self._closed_ranks = 0 if self._store is None else self._store.add(wire.CLOSED, 0)
 
     def _use_store(self, work: Callable[..., None], *args: Any) -> None:
+        """Run ``work`` guarded. After a fault the store is not used again."""
         if self._job is not None and self._guard.attempt(_TOPIC, work, *args, hold=True):
             self.close()
 
@@ -103,7 +103,7 @@ class StoreGatherer(Gatherer):
     def gather(self, own_metrics: Sequence[RankMetrics], stop_waiting: bool = False) -> list[Merged]:
         now = self._clock()
         for metrics in own_metrics:
-            grace_s = min(max(GRACE_S, 1.5 * metrics.scalars.get("time/step_ms", 0) / 1000), _LONGEST_GRACE_S)
+            grace_s = min(max(GRACE_S, _GRACE_STEPS * metrics.scalars.get("time/step_ms", 0) / 1000), _LONGEST_GRACE_S)
             self._own_metrics.append((metrics, now + grace_s))
             if metrics.trained:
                 self._scalars[metrics.step].append(self._wire.scalar_row(0, metrics)[None])
@@ -129,6 +129,7 @@ class StoreGatherer(Gatherer):
         return ready
 
     def _read_store(self) -> None:
+        """Read what the other ranks have appended. The first call connects, and announces rank 0."""
         if self._store is None and self._job is not None:
             self._store = self._job.connect()
             self._store.multi_set([wire.LOG_DIR, wire.MERGED], [self._log_dir, str(self._last_merged_step)])
@@ -139,7 +140,8 @@ class StoreGatherer(Gatherer):
             )
             self._group_by_step(scalars.read(self._store), self._wire.scalar_width, self._scalars)
             self._group_by_step(squares.read(self._store), self._wire.squares_width, self._squares)
-            for note in json.loads(b"[%b]" % b",".join(notes.read(self._store).splitlines())):  # one call for all ranks
+            # Joining the lines into one array takes one call to the parser, however many ranks there are.
+            for note in json.loads(b"[%b]" % b",".join(notes.read(self._store).splitlines())):
                 self._read_note(note)
 
     def _group_by_step(self, data: bytes, width: int, by_step: dict[int, list[Rows]]) -> None:
@@ -156,7 +158,7 @@ class StoreGatherer(Gatherer):
         self._add_user_scalars(note["rank"], note["step"], note["scalars"])
         if note["trained"] and note["step"] > self._last_merged_step:
             self._notes[note["step"]].append(note)
-        elif note["signals"]:  # an error, or news of a step that has gone out
+        elif note["signals"]:  # an error, or signals for a step that is already merged
             metrics = RankMetrics(note["step"], time.time(), trained=False, signals=wire.signals_in(note))
             self._signals_only.append(Merged.alone(metrics, note["rank"]))
 
@@ -165,7 +167,7 @@ class StoreGatherer(Gatherer):
             self._user_scalars[step].setdefault(key, {})[rank] = scalars[key]
 
     def _release_user_scalars(self, before_step: int) -> list[Merged]:
-        """What other ranks logged. A key that one rank alone has is a scalar too."""
+        """What users logged on other ranks, as per-rank values. A key that only one rank has is a scalar too."""
         released = []
         for step in sorted(step for step in self._user_scalars if step < before_step):
             if ranks := {key: values for key, values in self._user_scalars.pop(step).items() if set(values) != {0}}:
@@ -200,6 +202,7 @@ class StoreGatherer(Gatherer):
             self._guard.warn("no other rank has reported, so whole-job values are missing. Watch on every rank.")
 
     def _delete_merged_blocks(self) -> None:
+        """Tell the other ranks the last merged step, and delete the store's keys for finished blocks."""
         self._store.set(wire.MERGED, str(self._last_merged_step))
         for block in [block for block in self._readers if block < self._wire.block(self._last_merged_step + 1)]:
             for reader in self._readers.pop(block):

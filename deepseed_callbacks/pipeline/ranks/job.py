@@ -1,4 +1,4 @@
-"""This process's place in a job, and the store that the job already has."""
+"""This process's rank in a distributed job, and the job's existing c10d store."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from ...torch_utils.compat import MissingTorchFeature, default_store
 
-_STORE_TIMEOUT = timedelta(seconds=3)
+_STORE_TIMEOUT = timedelta(seconds=3)  # short, so that a dead store cannot hold up closing
 _run_numbers = itertools.count()  # every rank starts the same runs in the same order
 
 
@@ -22,13 +22,16 @@ def is_distributed() -> bool:
 
 @dataclass(frozen=True)
 class Job:
+    """This process's rank, and how to reach the other ranks. The defaults describe a single process."""
+
     rank: int = 0
     world_size: int = 1
     store: Any = None
-    prefix: str = ""
+    prefix: str = ""  # of our keys in the store; unique to this run and this elastic restart
 
     @classmethod
     def current(cls) -> Job:
+        """Call once for each run, on every rank, since each call takes the next key prefix."""
         if not is_distributed():
             return cls()
         prefix = f"deepseed/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_run_numbers)}"
@@ -39,7 +42,7 @@ class Job:
         return cls(dist.get_rank(), dist.get_world_size(), store, prefix)
 
     def connect(self) -> Any:
-        """A connection of our own, for a background thread: waiting on the shared one would stall training's use."""
+        """Open a separate connection for a background thread. Waiting on the shared one would block training."""
         if isinstance(self.store, MissingTorchFeature):
             raise self.store
         clone = self.store.clone()

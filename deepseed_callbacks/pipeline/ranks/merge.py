@@ -1,4 +1,4 @@
-"""One step's readings from all ranks, as one."""
+"""Merges one step's metrics from all ranks."""
 
 from __future__ import annotations
 
@@ -11,34 +11,33 @@ from ...core.signals import Signals
 from . import wire
 from .wire import Rows, Wire
 
-_RANKS_AT_FULL_RATE = 64  # a larger job records its per-rank values on fewer steps
+_RANKS_AT_FULL_RATE = 64  # a larger job records its per-rank values on fewer steps, to bound the run log's size
 
 
 @dataclass
 class Merged:
+    """One step's metrics for the whole job, with each rank's own values and signals."""
+
     metrics: RankMetrics
-    ranks: dict[str, dict[int, float]] = field(default_factory=dict)
-    signals: dict[int, Signals] = field(default_factory=dict)
+    ranks: dict[str, dict[int, float]] = field(default_factory=dict)  # scalar key → rank → value
+    signals: dict[int, Signals] = field(default_factory=dict)  # by rank, for the ranks that sent some
 
     @classmethod
     def alone(cls, metrics: RankMetrics, rank: int = 0) -> Merged:
+        """Wrap one rank's metrics without merging."""
         return cls(metrics, signals={rank: metrics.signals} if metrics.signals else {})
 
 
 class Merger:
-    """A value that needs every rank is absent when one is missing."""
+    """Adds up the ranks' rows. A value that needs every rank is absent when a rank is missing."""
 
     def __init__(self, world_size: int, batch_replicas: int, holds_whole_tensors: bool, wire_format: Wire) -> None:
-        self._world_size, self._batch_replicas, self._holds_whole_tensors, self._wire = (
-            world_size,
-            batch_replicas,
-            holds_whole_tensors,
-            wire_format,
-        )
+        self._world_size, self._batch_replicas = world_size, batch_replicas
+        self._holds_whole_tensors, self._wire = holds_whole_tensors, wire_format
         self._tokens_so_far = 0.0
 
     def merge(self, own: RankMetrics, scalars: Rows, squares: Rows) -> Merged:
-        """``own`` is rank 0's reading, and is changed. The rows are those of every rank that has reported."""
+        """``own`` is rank 0's metrics, and is changed in place. There is a row for each rank that has reported."""
         merged = Merged.alone(own)
         scalars = scalars[np.argsort(scalars[:, wire.RANK])]
         complete = len(scalars) == self._world_size
@@ -54,18 +53,20 @@ class Merger:
         return merged
 
     def _add_up(self, scalars: Rows) -> dict[str, float]:
+        """The whole job's sums. Ranks that are given the same batch count once."""
         totals = dict(zip(wire.SUMS, scalars[:, wire.SUMS_AT].sum(axis=0).tolist(), strict=True))
         sums = {name: total / self._batch_replicas for name, total in totals.items() if total == total}
         if "loss_weight" in sums:
-            sums["loss"] = totals["loss"] / self._batch_replicas  # NaN included
+            sums["loss"] = totals["loss"] / self._batch_replicas  # a NaN loss is real; elsewhere NaN means unmeasured
         if "ideal_s" in sums:
             sums["ideal_s"] /= self._world_size
-        if "tokens_so_far" in sums:  # this also brings in the steps for which a rank was late
+        if "tokens_so_far" in sums:  # a running total, so it also covers steps for which a rank was late
             so_far = sums.pop("tokens_so_far")
             sums["new_tokens"], self._tokens_so_far = so_far - self._tokens_so_far, so_far
         return sums
 
     def _add_squares(self, rows: Rows) -> dict[str, dict[str, float]]:
+        """Each layer's sums of squares over all shards, for the kinds that every rank measured."""
         added = {}
         by_kind = rows[:, 2:].reshape(len(rows), len(wire.KINDS), -1)
         for index, kind in enumerate(wire.KINDS):
@@ -84,6 +85,7 @@ class Merger:
 
 
 def _by_rank(scalars: Rows) -> dict[str, dict[int, float]]:
+    """The `Record.ranks` table: scalar key → rank → value."""
     ranks = scalars[:, wire.RANK].astype(int)
     values = scalars[:, wire.PER_RANK_AT].T
     known = ~np.isnan(values)

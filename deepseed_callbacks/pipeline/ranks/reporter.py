@@ -1,4 +1,4 @@
-"""Every other rank's side: posts its readings to the store, from a background thread."""
+"""The other ranks' side of the exchange: posts a rank's metrics to the store, from a background thread."""
 
 from __future__ import annotations
 
@@ -21,13 +21,15 @@ from . import wire
 from .job import Job
 from .wire import KeyReader, Wire
 
-_MOST_UNSENT = 2000
+_MOST_UNSENT = 2000  # `RankMetrics` held while they cannot be posted; the oldest are dropped, to bound memory
 _MOST_AHEAD = 20_000  # steps posted past rank 0's last merge, which bounds what the store holds
-_FAILURE_FILE_STEPS = 20  # readings that a dying rank writes down
-_RANK_ZERO_WAIT_S = 2.5
+_FAILURE_FILE_STEPS = 20  # the latest `RankMetrics`, kept to show what led up to a failure
+_RANK_ZERO_WAIT_S = 2.5  # at close, for rank 0 to announce itself, since a short run may end before it has
 
 
 class Reporter(MetricsWorker):
+    """The background worker of every rank but 0. It posts metrics, and reads rank 0's alerts if ``on_alert`` acts."""
+
     def __init__(
         self, job: Job, holds_whole_tensors: bool, metadata: RunMetadata, guard: Guard, alert_handler: AlertHandler
     ) -> None:
@@ -42,9 +44,10 @@ class Reporter(MetricsWorker):
         self._alert_reader = KeyReader(wire.ALERTS)
 
     def _is_caught_up(self) -> bool:
-        return False  # the verdict comes from rank 0, and only the responder knows when it has
+        return False  # the alert rules run on rank 0, so this rank cannot tell what they have seen
 
     def handle(self, items: list[RankMetrics]) -> None:
+        """Called on the background thread about once a second, with this rank's new metrics, if any."""
         self._unsent += items
         self._recent += items
         # At the end rank 0 may be gone, and its store with it, which is no fault.
@@ -69,10 +72,11 @@ class Reporter(MetricsWorker):
                 self._offer_alert(Alert(**json.loads(line)), announce=False)
 
     def _post(self, last_merged_step: int) -> None:
+        """Append the unsent metrics to the store, with one call for each key."""
         parts: dict[int, tuple[list[bytes], ...]] = defaultdict(lambda: ([], [], []))
         while self._unsent and self._unsent[0].step <= last_merged_step + _MOST_AHEAD:
             metrics = self._unsent.popleft()
-            # What is logged after a step, or comes too late for it, travels with a step that is still open.
+            # Metrics that are logged after a step, or are too late for it, go in a block that rank 0 is still reading.
             goes_with_next_step = not metrics.trained and metrics.signals.error is None
             notes, squares, scalars = parts[
                 self._wire.block(max(metrics.step + goes_with_next_step, last_merged_step + 1))
@@ -89,6 +93,7 @@ class Reporter(MetricsWorker):
                     self._store.append(key, b"".join(data))
 
     def end(self) -> None:
+        """Called once on the background thread, after the last batch."""
         deadline = min(time.monotonic() + _RANK_ZERO_WAIT_S, self._deadline - 1)
         while self._job is not None and not self._rank_zero_seen and time.monotonic() < deadline:
             time.sleep(0.05)
@@ -99,7 +104,7 @@ class Reporter(MetricsWorker):
             self._guard.attempt(DISK_TOPIC, self._write_failure_file, meta["error"], hold=True)
 
     def _write_failure_file(self, error: str) -> None:
-        """Rank 0 is often killed before it can hear of the error."""
+        """Write this rank's error and last steps to disk, since rank 0 is often killed before it hears of them."""
         self.log_dir.mkdir(parents=True, exist_ok=True)
         with (self.log_dir / f"rank-{self._rank}-failure.jsonl").open("ab") as file:
             file.writelines(encode_line(asdict(metrics)) for metrics in self._recent if metrics.trained)

@@ -1,8 +1,8 @@
-"""What ranks append to the store.
+"""The format in which ranks append their metrics to the store.
 
 Steps are grouped in blocks, and each block has three keys that all ranks append to: fixed-size rows of scalars,
-fixed-size rows of sums of squares, and JSON lines for whatever is rare. So rank 0 needs a few calls and a few array
-operations for a step, however many ranks there are.
+fixed-size rows of sums of squares, and JSON lines ("notes") for whatever is rare. So rank 0 needs a few calls and a few
+array operations for a step, however many ranks there are.
 """
 
 from __future__ import annotations
@@ -28,11 +28,12 @@ LOG_DIR, MERGED, ALERTS = "log_dir", "merged", "alerts"  # the keys that rank 0 
 CLOSED = "closed"  # counts the other ranks that have posted all they have
 PER_RANK = tuple(key for key in keys_of("scalar") if key.startswith(("time/", "memory/", "gpu/", "host/")))
 SUMS = ("loss", "loss_weight", "samples", "tokens", "positions", "ideal_s", "tokens_so_far")
-KINDS = ("gradient", "weight", "update")
+KINDS = ("gradient", "weight", "update")  # of sums of squares
 RANK, STEP = 0, 1  # the first two columns of every row
 SUMS_AT = slice(2, 2 + len(SUMS))
 PER_RANK_AT = slice(SUMS_AT.stop, SUMS_AT.stop + len(PER_RANK))
-NO_SQUARE = -1.0  # NaN can be a real sum of squares
+NO_SQUARE = -1.0  # marks a layer that this rank holds none of; not NaN, which can be a real sum of squares
+_ROWS_PER_BLOCK = 256  # over all ranks; small, since every read of a key fetches its whole value
 
 
 def is_user_key(key: str) -> bool:
@@ -41,27 +42,33 @@ def is_user_key(key: str) -> bool:
 
 
 class Wire:
+    """The store's keys and the layout of the rows, for one job and model."""
+
     def __init__(self, world_size: int, layer_names: Sequence[str]) -> None:
-        self.steps_per_block = max(256 // world_size, 1)
+        self.steps_per_block = max(_ROWS_PER_BLOCK // world_size, 1)
         self.layer_names_and_outside = [*layer_names, OUTSIDE]
         self.scalar_width = PER_RANK_AT.stop
         self.squares_width = 2 + len(KINDS) * (1 + len(self.layer_names_and_outside))
-        # Ranks that hold different layers, as pipeline stages do, never meet under one key.
+        # Ranks that hold different layers, as pipeline stages do, have rows that do not match, so their keys differ.
         self._signature = zlib.crc32(json.dumps(self.layer_names_and_outside).encode())
 
     def block(self, step: int) -> int:
         return step // self.steps_per_block
 
     def keys(self, block: int) -> tuple[str, str, str]:
-        """Of the notes, the squares and the scalars: the order to write them in, and the reverse of reading them."""
+        """The keys of a block's notes, squares and scalars.
+
+        Write them in this order and read them in reverse, so that a step whose scalars have arrived is complete.
+        """
         return f"{block}/notes", f"{block}/squares/{self._signature}", f"{block}/scalars"
 
     def scalar_row(self, rank: int, metrics: RankMetrics) -> Rows:
+        """The rank, the step, the `SUMS` and the `PER_RANK` scalars. NaN stands for a value that was not measured."""
         sums = [metrics.sums.get(name, math.nan) for name in SUMS]
         return np.array([rank, metrics.step, *sums, *(metrics.scalars.get(key, math.nan) for key in PER_RANK)])
 
     def squares_row(self, rank: int, metrics: RankMetrics) -> Rows:
-        """For each kind: whether it was measured, then each layer's sum."""
+        """The rank and the step, and for each of `KINDS`: whether it was measured, then each layer's sum."""
         row: list[float] = [rank, metrics.step]
         for kind in KINDS:
             sums = metrics.squares.get(kind)
@@ -70,6 +77,7 @@ class Wire:
 
     @staticmethod
     def note(rank: int, metrics: RankMetrics) -> dict[str, Any] | None:
+        """The user's scalars, the signals and the estimated layers as JSON data, or None if there are none."""
         parts = {
             "scalars": {key: value for key, value in metrics.scalars.items() if is_user_key(key)},
             "signals": msgspec.to_builtins(metrics.signals) if metrics.signals else None,
@@ -89,7 +97,7 @@ def json_line(value: Any) -> bytes:
 
 
 class KeyReader:
-    """Reads what has been appended to a key since the last time."""
+    """Reads what has been appended to one key of the store since the previous read."""
 
     def __init__(self, key: str) -> None:
         self.key = key
