@@ -39,7 +39,7 @@ from tests.browser import buffer_events, chromium, open_page, serve
 LAYERS = [f"model.layers.{n}" for n in range(96)]
 SPIKE = 77.0
 TARGET_STEPS = 100_000
-USUAL = {
+EVERY_STEP_SCALARS = {
     "train/loss": 2.0,
     "train/lr": 3e-4,
     "train/grad_norm": 1.0,
@@ -64,17 +64,17 @@ USUAL = {
     "gpu/utilization": 90.0,
     "monitor/overhead": 0.009,
 }
-DEEP = {f"memory/{part}_bytes": 1e10 for part in ("parameters", "gradients", "optimizer", "activations")}
+DEEP_STEP_SCALARS = {f"memory/{part}_bytes": 1e10 for part in ("parameters", "gradients", "optimizer", "activations")}
 
 
-class Log:
+class SyntheticLog:
     """Writes the run. Encoding a million records afresh would take minutes, so they are drawn from a pool."""
 
     def __init__(self, directory: Path, steps: int, every: int) -> None:
         self._random, self._every, self.step = np.random.default_rng(0), every, 0
         self.spike_step = steps // 2 // every * every + 1
-        self._plain = [self._tail(deep=False) for _ in range(20_000)]
-        self._deep = [self._tail(deep=True) for _ in range(1000)]
+        self._plain = [self._encoded_body(deep=False) for _ in range(20_000)]
+        self._deep = [self._encoded_body(deep=True) for _ in range(1000)]
         self._pick = random.Random(0).choice
         directory.mkdir()
         self.path = logformat.segment_path(directory, 1)
@@ -82,11 +82,14 @@ class Log:
         self._began = time.time() - steps / 2
         self.add(steps)
 
-    def _tail(self, deep: bool, spike: bool = False) -> bytes:
+    def _encoded_body(self, deep: bool, spike: bool = False) -> bytes:
         def noisy(value: float, count: int) -> list[float]:
             return (value * self._random.uniform(0.95, 1.05, count)).tolist()
 
-        scalars = {key: noisy(value, 1)[0] for key, value in (USUAL | DEEP if deep else USUAL).items()}
+        scalars = {
+            key: noisy(value, 1)[0]
+            for key, value in (EVERY_STEP_SCALARS | DEEP_STEP_SCALARS if deep else EVERY_STEP_SCALARS).items()
+        }
         layers = {key: dict(zip(LAYERS, noisy(0.5, len(LAYERS)), strict=True)) for key in keys_of("layer") if deep}
         bins = {"gate_histogram": {name: tuple(noisy(0.05, GATE_BINS)) for name in LAYERS}} if deep else {}
         if spike:
@@ -98,8 +101,8 @@ class Log:
         with self.path.open("ab") as file:
             for step in range(self.step + 1, self.step + count + 1):
                 pool = self._deep if (step - 1) % self._every == 0 else self._plain
-                tail = self._tail(deep=True, spike=True) if step == self.spike_step else self._pick(pool)
-                file.write(b'{"step":%d,"time":%.3f%b' % (step, self._began + step / 2, tail))
+                body = self._encoded_body(deep=True, spike=True) if step == self.spike_step else self._pick(pool)
+                file.write(b'{"step":%d,"time":%.3f%b' % (step, self._began + step / 2, body))
         self.step += count
 
 
@@ -131,7 +134,7 @@ def spike_is_drawn(tab: Any, step: int) -> bool:
     return (step, SPIKE) in zip(loss["x"], loss["y"], strict=True) and SPIKE in cells[40]
 
 
-def live_update(tab: Any, log: Log, process: psutil.Process) -> tuple[float, float]:
+def live_update(tab: Any, log: SyntheticLog, process: psutil.Process) -> tuple[float, float]:
     """From a step's being written to its being drawn in the Overview: the slowest of five."""
 
     def one_step() -> None:
@@ -145,7 +148,7 @@ def live_update(tab: Any, log: Log, process: psutil.Process) -> tuple[float, flo
     return max(timed(process, one_step) for _ in range(5))
 
 
-def first_charts(log: Log, browser: Any) -> tuple[float, float, float]:
+def first_charts(log: SyntheticLog, browser: Any) -> tuple[float, float, float]:
     """With a new server and a new page: wall seconds, the server's CPU seconds, and the browser's."""
     with serve(log.path.parents[1]) as server:
         with log.path.open("rb") as file:  # the system may have dropped it from the page cache
@@ -163,26 +166,26 @@ def first_charts(log: Log, browser: Any) -> tuple[float, float, float]:
 
 
 def measure(folder: Path, steps: int, every: int) -> dict[str, Any]:
-    log = Log(folder / "run", steps, every)
-    found: dict[str, Any] = {"steps": steps, "log_mb": log.path.stat().st_size / 1e6}
+    log = SyntheticLog(folder / "run", steps, every)
+    result: dict[str, Any] = {"steps": steps, "log_mb": log.path.stat().st_size / 1e6}
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with chromium() as browser:
         wall_s, cpu_s, browser_s = map(
             statistics.median, zip(*(first_charts(log, browser) for _ in range(5)), strict=True)
         )
-        found["first_charts_s"], found["first_charts_browser_cpu_s"] = (wall_s, cpu_s), browser_s
+        result["first_charts_s"], result["first_charts_browser_cpu_s"] = (wall_s, cpu_s), browser_s
         with serve(folder) as server:
             process = psutil.Process(server.process.pid)
             with open_page(server.url, browser=browser) as tab:
-                found["first_look_s"] = {
+                result["first_look_s"] = {
                     view.title: timed(process, lambda view=view: tab.show(view.title))
                     for view in list(VIEWS.values())[1:]
                 }
                 spike = spike_is_drawn(tab, log.spike_step)
-                found["live_s"] = {"by events": live_update(tab, log, process)}
+                result["live_s"] = {"by events": live_update(tab, log, process)}
             with open_page(server.url, browser=browser, prepare=buffer_events) as tab:
-                found["live_s"]["by polling"] = live_update(tab, log, process)
-            found["refresh_s"] = {}
+                result["live_s"]["by polling"] = live_update(tab, log, process)
+            result["refresh_s"] = {}
             for name, view in VIEWS.items():
                 times = []
                 for _ in range(5):
@@ -190,47 +193,49 @@ def measure(folder: Path, steps: int, every: int) -> dict[str, Any]:
                     address = f"{server.url}api/view?run=run&view={name}"
                     request = urllib.request.Request(address, headers={"Accept-Encoding": "gzip"})
                     times.append(timed(process, lambda request=request: opener.open(request).read()))
-                found["refresh_s"][view.title] = tuple(map(statistics.median, zip(*times, strict=True)))
-            found["server_mb"] = peak_mb(process)
+                result["refresh_s"][view.title] = tuple(map(statistics.median, zip(*times, strict=True)))
+            result["server_mb"] = peak_mb(process)
 
         report, start = folder / "report.html", time.perf_counter()
         command = [sys.executable, "-m", "deepseed_callbacks", "report", folder / "run", "-o", report]
         with subprocess.Popen(command, stdout=subprocess.DEVNULL) as child:
             usage = os.wait4(child.pid, 0)[2]
-        found["report_s"] = (time.perf_counter() - start, usage.ru_utime + usage.ru_stime)
-        found["report_process_mb"], found["report_mb"] = usage.ru_maxrss * 1024 / 1e6, report.stat().st_size / 1e6
+        result["report_s"] = (time.perf_counter() - start, usage.ru_utime + usage.ru_stime)
+        result["report_process_mb"], result["report_mb"] = usage.ru_maxrss * 1024 / 1e6, report.stat().st_size / 1e6
         with open_page(report.as_uri(), browser=browser) as tab:
-            found["spike"] = spike and spike_is_drawn(tab, log.spike_step)
-    return found
+            result["spike"] = spike and spike_is_drawn(tab, log.spike_step)
+    return result
 
 
-def show(found: dict[str, Any]) -> None:
-    print(f"\n{found['steps']:,} steps, a log of {found['log_mb']:,.0f} MB{'':14}wall s   CPU s")
+def print_result(result: dict[str, Any]) -> None:
+    print(f"\n{result['steps']:,} steps, a log of {result['log_mb']:,.0f} MB{'':14}wall s   CPU s")
     rows = {
-        "first charts, drawn in the browser": found["first_charts_s"],
-        **{f"first look at {view}, drawn": times for view, times in found["first_look_s"].items()},
-        **{f"refresh of {view}, the reply": times for view, times in found["refresh_s"].items()},
-        **{f"live update {how}, drawn": times for how, times in found["live_s"].items()},
-        "writing the .html report": found["report_s"],
+        "first charts, drawn in the browser": result["first_charts_s"],
+        **{f"first look at {view}, drawn": times for view, times in result["first_look_s"].items()},
+        **{f"refresh of {view}, the reply": times for view, times in result["refresh_s"].items()},
+        **{f"live update {how}, drawn": times for how, times in result["live_s"].items()},
+        "writing the .html report": result["report_s"],
     }
     for label, (wall, cpu) in rows.items():
         print(f"  {label:42}{wall:8.2f}{cpu:8.2f}")
-    print(f"  the browser's CPU until the first charts: {found['first_charts_browser_cpu_s']:.2f} s")
-    print(f"  report: {found['report_mb']:.1f} MB; the one-step spike is {'kept' if found['spike'] else 'LOST'}")
-    print(f"  peak memory: server {found['server_mb']:.0f} MB, report {found['report_process_mb']:.0f} MB", flush=True)
+    print(f"  the browser's CPU until the first charts: {result['first_charts_browser_cpu_s']:.2f} s")
+    print(f"  report: {result['report_mb']:.1f} MB; the one-step spike is {'kept' if result['spike'] else 'LOST'}")
+    print(
+        f"  peak memory: server {result['server_mb']:.0f} MB, report {result['report_process_mb']:.0f} MB", flush=True
+    )
 
 
-def targets(results: list[dict[str, Any]]) -> dict[str, bool]:
+def check_targets(results: list[dict[str, Any]]) -> dict[str, bool]:
     met = {
-        "the spike is kept": all(found["spike"] for found in results),
-        "under 1 GB": all(max(found["server_mb"], found["report_process_mb"]) < 1000 for found in results),
+        "the spike is kept": all(result["spike"] for result in results),
+        "under 1 GB": all(max(result["server_mb"], result["report_process_mb"]) < 1000 for result in results),
     }
-    for found in results:
-        if found["steps"] == TARGET_STEPS:
-            met["first charts within 3 s"] = found["first_charts_s"][0] <= 3
-            met["every refresh within 0.3 s"] = max(wall for wall, _ in found["refresh_s"].values()) <= 0.3
-            met["a live update within 2 s"] = max(wall for wall, _ in found["live_s"].values()) <= 2
-            met["the report under 10 MB"] = found["report_mb"] < 10
+    for result in results:
+        if result["steps"] == TARGET_STEPS:
+            met["first charts within 3 s"] = result["first_charts_s"][0] <= 3
+            met["every refresh within 0.3 s"] = max(wall for wall, _ in result["refresh_s"].values()) <= 0.3
+            met["a live update within 2 s"] = max(wall for wall, _ in result["live_s"].values()) <= 2
+            met["the report under 10 MB"] = result["report_mb"] < 10
     small, large = results[0], results[-1]
     if (growth := large["steps"] / small["steps"]) > 1:
         time_ratio = large["first_charts_s"][1] / small["first_charts_s"][1]
@@ -250,8 +255,8 @@ def main() -> int:
     for steps in sorted(arguments.steps):
         with tempfile.TemporaryDirectory() as folder:
             results.append(measure(Path(folder), steps, arguments.every))
-        show(results[-1])
-    met = targets(results)
+        print_result(results[-1])
+    met = check_targets(results)
     print("", *(f"{'met   ' if good else 'MISSED'} {target}" for target, good in met.items()), sep="\n")
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=1))

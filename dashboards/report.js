@@ -1,4 +1,4 @@
-// A report's way in. Its figures and Plotly are in the page itself, put there by views/report.py.
+// A report's way in. Its figures and Plotly are in the page itself, put there by views/html_report.py.
 import { element } from "./dom.js";
 import { standAlone } from "./standalone.js";
 

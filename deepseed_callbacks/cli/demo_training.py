@@ -14,11 +14,11 @@ from ..frameworks.trainer import DeepSeedCallback
 from ..nn import add_attention_gates
 from . import CommandError
 
-_LENGTH = 64
-_HELD_OUT = 32
+_SEQUENCE_LENGTH = 64
+_EVAL_EXAMPLES = 32
 
 
-def _text() -> str:
+def _corpus() -> str:
     return re.sub(r"([ *=+-])\1{2,}", r"\1", "\n".join(topics.values()))  # without indents and table rules
 
 
@@ -31,7 +31,7 @@ def _small_model() -> tuple[Any, list[int]]:
         num_attention_heads=4,
         use_cache=False,
     )
-    return add_attention_gates(transformers.LlamaForCausalLM(config)), list(_text().encode())
+    return add_attention_gates(transformers.LlamaForCausalLM(config)), list(_corpus().encode())
 
 
 def _pretrained_model(name: str) -> tuple[Any, list[int]]:
@@ -44,7 +44,7 @@ def _pretrained_model(name: str) -> tuple[Any, list[int]]:
         add_attention_gates(model)
     except ValueError as error:
         print(f"Training without gates. {error}")
-    return model, tokenizer(_text(), verbose=False)["input_ids"]
+    return model, tokenizer(_corpus(), verbose=False)["input_ids"]
 
 
 def train(model_name: str | None, steps: int | None, output_dir: Path) -> Path | None:
@@ -53,7 +53,7 @@ def train(model_name: str | None, steps: int | None, output_dir: Path) -> Path |
     small = model_name is None
     model, ids = _small_model() if model_name is None else _pretrained_model(model_name)
     steps = steps or (240 if small else 40)
-    rows = torch.tensor(ids[: len(ids) // _LENGTH * _LENGTH]).view(-1, _LENGTH)
+    rows = torch.tensor(ids[: len(ids) // _SEQUENCE_LENGTH * _SEQUENCE_LENGTH]).view(-1, _SEQUENCE_LENGTH)
     examples = [{"input_ids": row, "labels": row} for row in rows[torch.randperm(len(rows))]]
     arguments = transformers.TrainingArguments(
         output_dir=str(output_dir),
@@ -70,6 +70,10 @@ def train(model_name: str | None, steps: int | None, output_dir: Path) -> Path |
     )
     callback = DeepSeedCallback(every=max(steps // 60, 1))  # far denser than the default, for fuller charts
     transformers.Trainer(
-        model, arguments, train_dataset=examples[_HELD_OUT:], eval_dataset=examples[:_HELD_OUT], callbacks=[callback]
+        model,
+        arguments,
+        train_dataset=examples[_EVAL_EXAMPLES:],
+        eval_dataset=examples[:_EVAL_EXAMPLES],
+        callbacks=[callback],
     ).train()
     return callback.log_dir

@@ -65,11 +65,11 @@ def _by_name(readers: Sequence[RunReader]) -> dict[str, RunReader]:
 def _write(kind: str, readers: Mapping[str, RunReader], file: IO[bytes]) -> None:
     histories = {name: reader.history for name, reader in readers.items()}
     if kind == ".json":
-        from ..runs.archive import write_export
+        from ..runs.json_export import write_export
 
         write_export(next(iter(readers.values())).directory, file)
     elif kind == ".csv":
-        from ..runs.table import write_csv
+        from ..runs.csv_export import write_csv
 
         with io.TextIOWrapper(file, "utf-8", errors="replace", newline="") as text:
             write_csv(histories, text)
@@ -78,6 +78,10 @@ def _write(kind: str, readers: Mapping[str, RunReader], file: IO[bytes]) -> None
 
         file.write(html_report(histories).encode(errors="replace"))
     else:
-        from ..views import printed, sheets
+        from ..views import static_layout, static_report
 
-        file.write((sheets.report_png if kind == ".png" else sheets.report_pdf)(printed.sections(histories)))
+        file.write(
+            (static_layout.report_png if kind == ".png" else static_layout.report_pdf)(
+                static_report.sections(histories)
+            )
+        )

@@ -64,14 +64,14 @@ def run(arguments: argparse.Namespace) -> int:
 
     host, directory = arguments.host, Path(os.path.abspath(arguments.directory.expanduser()))
     exposed = arguments.tunnel or not is_loopback(host)
-    secret = None if arguments.token else _token_from_environment()
-    access = Access(arguments.token or secret or secrets.token_urlsafe(24), exposed, tuple(arguments.allow_origin))
+    env_token = None if arguments.token else _token_from_environment()
+    access = Access(arguments.token or env_token or secrets.token_urlsafe(24), exposed, tuple(arguments.allow_origin))
     with ExitStack() as stack:
         for number in (signal.SIGINT, signal.SIGTERM):  # either must end the tunnel too
             stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
         try:
             program = find_cloudflared() if arguments.tunnel else None
-            _make(directory)
+            _make_directory(directory)
             try:
                 port = stack.enter_context(listening(Server(directory, access), host, arguments.port))
             except OSError as error:
@@ -79,13 +79,15 @@ def run(arguments: argparse.Namespace) -> int:
                 raise CommandError(
                     f"cannot listen on {host}:{arguments.port}: {reason}. Try another --port or --host."
                 ) from None
-            everywhere = host in ("0.0.0.0", "::", "")
-            address, tunnel = _address(socket.gethostname() if everywhere else host, port), None
+            all_interfaces = host in ("0.0.0.0", "::", "")
+            address, tunnel = _address(socket.gethostname() if all_interfaces else host, port), None
             if program:
-                local = _address(("::1" if host == "::" else "127.0.0.1") if everywhere else host, port)
+                local = _address(("::1" if host == "::" else "127.0.0.1") if all_interfaces else host, port)
                 tunnel = stack.enter_context(closing(Tunnel(program, local)))
-            shown = f"${_TOKEN_VARIABLE}" if secret else access.token  # a container's output is kept and widely read
-            _announce(directory, address, tunnel.address() if tunnel else None, shown, exposed)
+            printed_token = (
+                f"${_TOKEN_VARIABLE}" if env_token else access.token
+            )  # a container's output is kept and widely read
+            _print_addresses(directory, address, tunnel.address() if tunnel else None, printed_token, exposed)
             _wait(tunnel)
         except TunnelError as error:
             raise CommandError(str(error)) from None
@@ -102,7 +104,7 @@ def _token_from_environment() -> str | None:
         raise CommandError(f"{_TOKEN_VARIABLE} cannot be used: {error}") from None
 
 
-def _make(directory: Path) -> None:
+def _make_directory(directory: Path) -> None:
     try:
         directory.mkdir(parents=True, exist_ok=True)
     except FileExistsError:
@@ -115,7 +117,7 @@ def _address(host: str, port: int) -> str:
     return f"http://[{host.strip('[]')}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def _announce(directory: Path, address: str, public: str | None, token: str, exposed: bool) -> None:
+def _print_addresses(directory: Path, address: str, public: str | None, token: str, exposed: bool) -> None:
     lines = [
         f"DeepSeed is at {address}/{f'?token={token}' if exposed else ''}  (Ctrl+C stops it)",
         f"Runs: {directory}",
@@ -133,7 +135,7 @@ def _wait(tunnel: Tunnel | None) -> None:
     while not never.wait(0.5):
         if tunnel and not tunnel.is_open:
             print(
-                f"deepseed: cloudflared has ended, so only the local address works.\n{tunnel.last_words}",
+                f"deepseed: cloudflared has ended, so only the local address works.\n{tunnel.recent_output}",
                 file=sys.stderr,
             )
             tunnel = None

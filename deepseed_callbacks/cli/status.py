@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     from ..runs.history import History
     from ..runs.status import Status
 
-_PERIOD_S = 1.0
-_MOST_FINDINGS = 10
-_BAR = 40
+_POLL_INTERVAL_S = 1.0
+_MAX_FINDINGS = 10
+_BAR_WIDTH = 40
 _STYLES = {"good": "green", "info": "cyan", "warning": "yellow", "error": "red"}
 
 
@@ -61,7 +61,7 @@ def _follow(path: Path, watch: bool) -> Iterator[tuple[str, History, Status]]:
             state = status.state
             if not watch or state in ("finished", "failed"):
                 return
-            time.sleep(_PERIOD_S)
+            time.sleep(_POLL_INTERVAL_S)
             grew = reader.refresh()
     except (OSError, ValueError) as error:
         raise CommandError(str(error)) from None
@@ -70,35 +70,35 @@ def _follow(path: Path, watch: bool) -> Iterator[tuple[str, History, Status]]:
 def _render(name: str, history: History, status: Status) -> RenderableType:
     from rich.text import Text
 
+    from ..views.alert_markers import alert_heading, alert_sentence
     from ..views.labels import format_duration, format_number
-    from ..views.marks import alert_place, alert_words
     from ..views.overview import health, progress
     from ..views.summary import log_warnings
 
     verdict, done, text = health(status), progress(history, status), Text()
 
-    def add(words: str, style: str = "", end: str = "\n") -> None:
+    def add(content: str, style: str = "", end: str = "\n") -> None:
         # A name from a log must not drive the terminal, nor fail on one that lacks its letters.
-        words = "".join(letter if letter.isprintable() else " " for letter in words)
+        content = "".join(letter if letter.isprintable() else " " for letter in content)
         encoding = sys.stdout.encoding or "utf-8"
-        text.append(words.encode(encoding, "replace").decode(encoding) + end, style)
+        text.append(content.encode(encoding, "replace").decode(encoding) + end, style)
 
-    quiet = f" for {format_duration(status.age_s)}" if status.state == "silent" and status.age_s else ""
-    add(f"{name}: {status.state or 'state unknown'}{quiet}", "bold")
+    silent_for = f" for {format_duration(status.age_s)}" if status.state == "silent" and status.age_s else ""
+    add(f"{name}: {status.state or 'state unknown'}{silent_for}", "bold")
     loss = [] if status.loss is None else [f"loss {format_number(status.loss, 4)}"]
     add(", ".join([done["title"].replace(" · ", ", "), *loss]))
     if status.fraction is not None:
-        filled = int(_BAR * min(max(status.fraction, 0), 1))
-        add(f"[{'#' * filled}{'-' * (_BAR - filled)}]", "cyan", end=" " if done["left"] else "\n")
+        filled = int(_BAR_WIDTH * min(max(status.fraction, 0), 1))
+        add(f"[{'#' * filled}{'-' * (_BAR_WIDTH - filled)}]", "cyan", end=" " if done["left"] else "\n")
     for line in (done["left"] if status.eta_s is None else f"ETA {format_duration(status.eta_s)}", done["detail"]):
         if line:
             add(line.replace(" · ", ", "))
     add(" ".join([f"{verdict['title']}.", *verdict["lines"]]), _STYLES[verdict["level"]])
-    for alert in status.findings[:_MOST_FINDINGS]:
-        add(f"  {alert.severity}, step {alert.step:,}, {alert_place(alert)}:", _STYLES.get(alert.severity, ""), " ")
-        add(f"{alert_words(alert)} {alert.hint}".strip())
-    if len(status.findings) > _MOST_FINDINGS:
-        add(f"  and {len(status.findings) - _MOST_FINDINGS:,} more, which --json lists")
+    for alert in status.findings[:_MAX_FINDINGS]:
+        add(f"  {alert.severity}, step {alert.step:,}, {alert_heading(alert)}:", _STYLES.get(alert.severity, ""), " ")
+        add(f"{alert_sentence(alert)} {alert.hint}".strip())
+    if len(status.findings) > _MAX_FINDINGS:
+        add(f"  and {len(status.findings) - _MAX_FINDINGS:,} more, which --json lists")
     for warning in log_warnings(history):
         add(warning, "yellow")
     text.rstrip()

@@ -21,19 +21,21 @@ def keep_indices(values: Floats, limit: int) -> Indices:
     count = len(values)
     if count <= limit:
         return np.arange(count)
-    edges = _edges(count, (limit - 2) // 3)
+    edges = _bucket_edges(count, (limit - 2) // 3)
     # One row per stretch. The shorter ones repeat their last position.
-    places = np.minimum(edges[:-1, None] + np.arange(np.diff(edges).max()), edges[1:, None] - 1)
-    rows = values[places]
+    positions = np.minimum(edges[:-1, None] + np.arange(np.diff(edges).max()), edges[1:, None] - 1)
+    rows = values[positions]
     finite = np.isfinite(rows)
     lowest, highest = np.where(finite, rows, np.inf).argmin(axis=1), np.where(finite, rows, -np.inf).argmax(axis=1)
-    stretch = np.arange(len(rows))
-    broken = places[stretch, finite.argmin(axis=1)][~finite.all(axis=1)]
-    return np.unique(np.concatenate([[0, count - 1], places[stretch, lowest], places[stretch, highest], broken]))
+    bucket = np.arange(len(rows))
+    non_finite = positions[bucket, finite.argmin(axis=1)][~finite.all(axis=1)]
+    return np.unique(
+        np.concatenate([[0, count - 1], positions[bucket, lowest], positions[bucket, highest], non_finite])
+    )
 
 
 @dataclass(frozen=True)
-class Pooled:
+class PooledRows:
     """A step × label matrix in which one row may stand for several steps."""
 
     first_steps: Steps
@@ -42,38 +44,38 @@ class Pooled:
     measured: Mask  # tells a measured NaN from an absent value
 
 
-def pool_rows(steps: Steps, values: Floats, measured: Mask, limit: int, *, log: bool = False) -> Pooled:
+def pool_rows(steps: Steps, values: Floats, measured: Mask, limit: int, *, log: bool = False) -> PooledRows:
     """Merge neighbouring rows until at most ``limit`` remain.
 
     A merged cell is non-finite if any of its values was. Otherwise it is the highest, or the lowest where that is a
     clear dip. With ``log``, rises and dips are compared as ratios.
     """
     if len(steps) <= limit:
-        return Pooled(steps, steps, values, measured)
-    edges = _edges(len(steps), limit)
+        return PooledRows(steps, steps, values, measured)
+    edges = _bucket_edges(len(steps), limit)
     finite = np.where(np.isfinite(values), values, np.nan)
     starts = edges[:-1]
     lowest, highest = np.fmin.reduceat(finite, starts), np.fmax.reduceat(finite, starts)
     # One row from either side joins in, since the median of a pair cannot say which of the two is the odd one.
-    usual = np.array([_median(finite[max(start - 1, 0) : end + 1]) for start, end in pairwise(edges)])
+    medians = np.array([_lower_median(finite[max(start - 1, 0) : end + 1]) for start, end in pairwise(edges)])
     with np.errstate(all="ignore"):
         if log:
             # Zero counts as a tenfold dip and not an endless one, so that it cannot hide a real spike.
-            rise, dip = np.log10(highest / usual), np.where(lowest == 0, 1.0, np.log10(usual / lowest))
+            rise, dip = np.log10(highest / medians), np.where(lowest == 0, 1.0, np.log10(medians / lowest))
         else:
-            rise, dip = highest - usual, usual - lowest
+            rise, dip = highest - medians, medians - lowest
         pooled = np.where(dip > 2 * rise, lowest, highest)  # leaning to one side keeps plain noise from flickering
     nan = measured & np.isnan(values)
-    for broken, cells in ((-np.inf, np.isneginf(values)), (np.inf, np.isposinf(values)), (np.nan, nan)):
-        pooled[np.logical_or.reduceat(cells, starts)] = broken
-    return Pooled(steps[starts], steps[edges[1:] - 1], pooled, np.logical_or.reduceat(measured, starts))
+    for non_finite, cells in ((-np.inf, np.isneginf(values)), (np.inf, np.isposinf(values)), (np.nan, nan)):
+        pooled[np.logical_or.reduceat(cells, starts)] = non_finite
+    return PooledRows(steps[starts], steps[edges[1:] - 1], pooled, np.logical_or.reduceat(measured, starts))
 
 
-def _edges(count: int, stretches: int) -> Indices:
-    return np.arange(stretches + 1) * count // stretches
+def _bucket_edges(count: int, buckets: int) -> Indices:
+    return np.arange(buckets + 1) * count // buckets
 
 
-def _median(rows: Floats) -> Floats:
+def _lower_median(rows: Floats) -> Floats:
     """Each column's lower median without its NaNs. `np.nanmedian` is far slower on many small blocks, and warns."""
     middle = np.maximum((~np.isnan(rows)).sum(axis=0) - 1, 0) // 2
     return np.sort(rows, axis=0)[middle, np.arange(rows.shape[1])]

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from .parsing import parse
 
-_FILE = re.compile(r"rank-(\d{1,9})-failure\.jsonl")
+_FAILURE_FILE = re.compile(r"rank-(\d{1,9})-failure\.jsonl")
 _TAIL_BYTES = 1 << 20  # holds the error and the reading before it
-_STEP = re.compile(rb'\{"step":(\d{1,18}),')
+_STEP_PREFIX = re.compile(rb'\{"step":(\d{1,18}),')
 
 
 @dataclass(frozen=True)
@@ -23,40 +23,40 @@ class Failure:
 
 
 def failure_files(directory: Path) -> dict[int, Path]:
-    matches = (_FILE.fullmatch(name) for name in os.listdir(directory))
+    matches = (_FAILURE_FILE.fullmatch(name) for name in os.listdir(directory))
     return dict(sorted((int(match[1]), directory / match[0]) for match in matches if match))
 
 
-class Failures:
+class FailureReader:
     """Follows one run directory's failure files, reading each only when it has changed."""
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
-        self._known: dict[Path, tuple[tuple[int, int], Failure | None]] = {}
+        self._cache: dict[Path, tuple[tuple[int, int], Failure | None]] = {}
 
     def read(self) -> list[Failure]:
         """Each rank's latest failure, the earliest first."""
-        known = {}
+        cache = {}
         for rank, path in failure_files(self._directory).items():
             try:
                 status = path.stat()
-                version, before = (status.st_mtime_ns, status.st_size), self._known.get(path)
-                known[path] = before if before and before[0] == version else (version, _last_failure(path, rank))
+                version, cached = (status.st_mtime_ns, status.st_size), self._cache.get(path)
+                cache[path] = cached if cached and cached[0] == version else (version, _last_failure(path, rank))
             except OSError:  # the run itself can still be read
                 continue
-        self._known = known
-        return sorted((found for _, found in known.values() if found), key=lambda found: found.time)
+        self._cache = cache
+        return sorted((failure for _, failure in cache.values() if failure), key=lambda failure: failure.time)
 
 
 def _last_failure(path: Path, rank: int) -> Failure | None:
     with path.open("rb") as file:
         file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
         lines = file.read().splitlines()
-    for at in reversed(range(len(lines))):
-        entry = parse(lines[at])
+    for index in reversed(range(len(lines))):
+        entry = parse(lines[index])
         if not isinstance(entry, dict) or not isinstance(entry.get("error"), str):
             continue
         if isinstance(time := entry.get("time"), float | int) and abs(time) < 1e12:
-            step = _STEP.match(lines[at - 1]) if at else None
+            step = _STEP_PREFIX.match(lines[index - 1]) if index else None
             return Failure(rank, time, entry["error"], int(step[1]) if step else None)
     return None

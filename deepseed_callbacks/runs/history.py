@@ -13,12 +13,19 @@ from numpy.typing import NDArray
 
 from ..core.schema import Alert
 from .failures import Failure
+from .lazy_columns import LazySection
 from .series import Floats, Series, Steps
-from .shelf import Shelved
 
-__all__ = ["DAMAGE", "Bins", "Floats", "Grid", "History", "Series", "Steps"]
+__all__ = ["PARSE_ERRORS", "Bins", "Floats", "Grid", "History", "Series", "Steps"]
 
-DAMAGE = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)  # what a bad line raises
+PARSE_ERRORS = (
+    ValueError,
+    TypeError,
+    KeyError,
+    AttributeError,
+    OverflowError,
+    RecursionError,
+)  # what a bad line raises
 
 
 @cache
@@ -26,21 +33,21 @@ def _rank_numbers(count: int) -> range:
     return range(count)  # one object for all rows, since `Grid.arrays` tells labels apart by identity
 
 
-def _row(labels: Sequence[Hashable], cells: Sequence[Any]) -> Floats:
+def _parse_row(labels: Sequence[Hashable], cells: Sequence[Any]) -> Floats:
     row = np.array(cells, dtype=np.float64)
     if row.shape != (len(labels),):
         raise ValueError("a row does not match the header's layers")
     return row
 
 
-def _narrowed(row: Floats) -> NDArray[np.floating]:
+def _to_float32_if_safe(row: Floats) -> NDArray[np.floating]:
     """In single precision, unless that would turn a value into zero or infinity."""
     sizes = np.abs(row)
     return row if ((sizes > 1e38) | ((sizes < 1e-37) & (sizes > 0))).any() else row.astype(np.float32)
 
 
-def _bin_rows(layers: Sequence[str], rows: Sequence[Any]) -> dict[str, Floats]:
-    return {name: _row(row, row) for name, row in zip(layers, rows, strict=True) if row is not None}
+def _parse_bin_rows(layers: Sequence[str], rows: Sequence[Any]) -> dict[str, Floats]:
+    return {name: _parse_row(row, row) for name, row in zip(layers, rows, strict=True) if row is not None}
 
 
 class Grid:
@@ -49,68 +56,68 @@ class Grid:
     def __init__(self, compact: bool = False) -> None:
         self._compact = compact
         self._rows: dict[int, tuple[Sequence[Hashable], NDArray[np.floating]]] = {}
-        self._shelved: dict[int, tuple[Sequence[str] | None, Shelved]] = {}  # newer than a row at the same step
+        self._lazy_rows: dict[int, tuple[Sequence[str] | None, LazySection]] = {}  # newer than a row at the same step
         self._key = ""
         self._measured_nan: dict[int, list[Hashable]] = {}
 
     def __len__(self) -> int:
-        return len(self._rows.keys() | self._shelved.keys())
+        return len(self._rows.keys() | self._lazy_rows.keys())
 
     @property
     def measured_nan(self) -> dict[int, list[Hashable]]:
         """In a row NaN stands for absent, so the cells where NaN was measured are listed apart, by step."""
-        self._fetch()
+        self._load_lazy_rows()
         return self._measured_nan
 
     def put(self, step: int, labels: Sequence[Hashable], cells: Sequence[float | str | None]) -> None:
-        row = _row(labels, cells)
-        self._rows[step] = (labels, _narrowed(row) if self._compact else row)
-        self._shelved.pop(step, None)
+        row = _parse_row(labels, cells)
+        self._rows[step] = (labels, _to_float32_if_safe(row) if self._compact else row)
+        self._lazy_rows.pop(step, None)
         self._measured_nan.pop(step, None)
         if np.isnan(row).any() and "nan" in cells:
             self._measured_nan[step] = [label for label, cell in zip(labels, cells, strict=True) if cell == "nan"]
 
-    def shelve(self, step: int, key: str, place: tuple[Sequence[str] | None, Shelved]) -> None:
+    def add_lazy(self, step: int, key: str, source: tuple[Sequence[str] | None, LazySection]) -> None:
         """Note a row's layers, or None for ranks, and where it lies."""
-        self._key, self._shelved[step] = key, place
+        self._key, self._lazy_rows[step] = key, source
 
-    def cut(self, first_step: int) -> None:
+    def truncate(self, first_step: int) -> None:
         self._rows = {step: row for step, row in self._rows.items() if step < first_step}
-        self._shelved = {step: row for step, row in self._shelved.items() if step < first_step}
+        self._lazy_rows = {step: row for step, row in self._lazy_rows.items() if step < first_step}
         self._measured_nan = {step: row for step, row in self._measured_nan.items() if step < first_step}
 
-    def _fetch(self) -> None:
-        if not self._shelved:
+    def _load_lazy_rows(self) -> None:
+        if not self._lazy_rows:
             return
-        for step, (layers, shelved) in list(self._shelved.items()):
+        for step, (layers, lazy) in list(self._lazy_rows.items()):
             try:
-                cells = shelved.read(self._key)
+                cells = lazy.read(self._key)
                 self.put(step, _rank_numbers(len(cells)) if layers is None else layers, cells)
-            except DAMAGE:
-                shelved.report_damage()
-        self._shelved = {}  # an emptied dict keeps its size
+            except PARSE_ERRORS:
+                lazy.report_damage()
+        self._lazy_rows = {}  # an emptied dict keeps its size
 
     def arrays(self) -> tuple[Steps, list[Hashable], Floats]:
         """Steps, the labels that have any value, and a step × label matrix with NaN where a value is absent."""
-        self._fetch()
+        self._load_lazy_rows()
         steps = sorted(self._rows)
         columns: dict[Hashable, int] = {}
-        places: dict[int, list[int]] = {}
+        positions: dict[int, list[int]] = {}
         for labels, _ in map(self._rows.__getitem__, steps):
-            if id(labels) not in places:
-                places[id(labels)] = [columns.setdefault(label, len(columns)) for label in labels]
-        indexers = {key: np.array(place, dtype=np.intp) for key, place in places.items()}
+            if id(labels) not in positions:
+                positions[id(labels)] = [columns.setdefault(label, len(columns)) for label in labels]
+        indexers = {key: np.array(indices, dtype=np.intp) for key, indices in positions.items()}
         matrix = np.full((len(steps), len(columns)), np.nan)
         start = 0
-        for labels_id, alike in groupby(map(self._rows.__getitem__, steps), key=lambda row: id(row[0])):
-            rows = [cells for _, cells in alike]
+        for labels_id, same_labels in groupby(map(self._rows.__getitem__, steps), key=lambda row: id(row[0])):
+            rows = [cells for _, cells in same_labels]
             matrix[start : start + len(rows), indexers[labels_id]] = rows
             start += len(rows)
         used = ~np.isnan(matrix).all(axis=0)
         used[[columns[label] for row in self.measured_nan.values() for label in row]] = True
         return (
             np.array(steps, dtype=np.int64),
-            [label for label, at in columns.items() if used[at]],
+            [label for label, column in columns.items() if used[column]],
             matrix if used.all() else matrix[:, used],
         )
 
@@ -119,7 +126,7 @@ class Bins(Mapping[int, Mapping[str, Floats]]):
     """One binned metric: step → layer → bins. A step that is on disk is read each time, and never kept."""
 
     def __init__(self) -> None:
-        self._rows: dict[int, dict[str, Floats] | tuple[str, Sequence[str], Shelved]] = {}
+        self._rows: dict[int, dict[str, Floats] | tuple[str, Sequence[str], LazySection]] = {}
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -131,18 +138,18 @@ class Bins(Mapping[int, Mapping[str, Floats]]):
         row = self._rows[step]
         if isinstance(row, dict):
             return row
-        key, layers, shelved = row
+        key, layers, lazy = row
         try:
-            return _bin_rows(layers, shelved.read(key))
-        except DAMAGE:
-            shelved.report_damage()
+            return _parse_bin_rows(layers, lazy.read(key))
+        except PARSE_ERRORS:
+            lazy.report_damage()
             self._rows[step] = {}
             return {}
 
-    def put(self, step: int, row: dict[str, Floats] | tuple[str, Sequence[str], Shelved]) -> None:
+    def put(self, step: int, row: dict[str, Floats] | tuple[str, Sequence[str], LazySection]) -> None:
         self._rows[step] = row
 
-    def cut(self, first_step: int) -> None:
+    def truncate(self, first_step: int) -> None:
         self._rows = {step: row for step, row in self._rows.items() if step < first_step}
 
 
@@ -165,11 +172,11 @@ class History:
 
     def start_segment(self, first_step: int, meta: Mapping[str, Any]) -> None:
         """A segment replaces whatever older ones hold from its first step on."""
-        self.times.cut(first_step)
+        self.times.truncate(first_step)
         tables: list[dict[str, Any]] = [self.scalars, self.layers, self.ranks, self.bins]
         for table in tables:
             for key, column in list(table.items()):
-                column.cut(first_step)
+                column.truncate(first_step)
                 if not len(column):
                     del table[key]
         self.alerts = [alert for alert in self.alerts if alert.step < first_step]
@@ -191,27 +198,25 @@ class History:
         for key, value in scalars:
             self.scalars[key].append(step, value)
 
-    def shelve(self, step: int, section: str, keys: Sequence[str], shelved: Shelved) -> None:
+    def add_lazy(self, step: int, section: str, keys: Sequence[str], lazy: LazySection) -> None:
         """Take one section of a record, "layers", "bins" or "ranks", without reading it."""
         if section == "bins":
             for key in keys:
-                self.bins[key].put(step, (key, self._layer_names, shelved))
+                self.bins[key].put(step, (key, self._layer_names, lazy))
             return
-        grids, place = (
-            (self.ranks, (None, shelved)) if section == "ranks" else (self.layers, (self._layer_names, shelved))
-        )
+        grids, source = (self.ranks, (None, lazy)) if section == "ranks" else (self.layers, (self._layer_names, lazy))
         for key in keys:
-            grids[key].shelve(step, key, place)
+            grids[key].add_lazy(step, key, source)
 
     def _add_details(self, step: int, entry: Mapping[str, Any]) -> None:
-        alerts = [_alert(alert) for alert in entry.get("alerts", ())]
-        bins = {key: _bin_rows(self._layer_names, rows) for key, rows in entry.get("bins", {}).items()}
+        alerts = [_parse_alert(alert) for alert in entry.get("alerts", ())]
+        bins = {key: _parse_bin_rows(self._layer_names, rows) for key, rows in entry.get("bins", {}).items()}
         rows: list[tuple[dict[str, Grid], str, Sequence[Hashable], Any]] = [
             *((self.layers, key, self._layer_names, cells) for key, cells in entry.get("layers", {}).items()),
             *((self.ranks, key, _rank_numbers(len(cells)), cells) for key, cells in entry.get("ranks", {}).items()),
         ]
         for _, _, labels, cells in rows:
-            _row(labels, cells)
+            _parse_row(labels, cells)
         for grids, key, labels, cells in rows:
             grids[key].put(step, labels, cells)
         for key, row in bins.items():
@@ -219,9 +224,9 @@ class History:
         self.alerts += alerts
 
 
-def _alert(fields: Mapping[str, Any]) -> Alert:
+def _parse_alert(fields: Mapping[str, Any]) -> Alert:
     alert = Alert(**fields)
-    words = (alert.kind, alert.severity, alert.message, alert.hint, alert.layer or "")
-    if not (all(isinstance(word, str) for word in words) and isinstance(alert.step, int)):
+    texts = (alert.kind, alert.severity, alert.message, alert.hint, alert.layer or "")
+    if not (all(isinstance(text, str) for text in texts) and isinstance(alert.step, int)):
         raise TypeError("an alert's field has the wrong type")
     return alert

@@ -94,7 +94,7 @@ def _all_finite(record: Record) -> bool:
     return math.isfinite(total)
 
 
-def encode_record(record: Record, layer_names: list[str], quick: Callable[[Any], bytes] | None = None) -> bytes:
+def encode_record(record: Record, layer_names: list[str], fast_encode: Callable[[Any], bytes] | None = None) -> bytes:
     """A record's line. Per-layer values are lists in the order of the header's layers, null where absent.
 
     ``quick`` is a faster JSON encoder, for the usual records. The push sink does without, since it needs no library.
@@ -109,8 +109,8 @@ def encode_record(record: Record, layer_names: list[str], quick: Callable[[Any],
         }
     if record.alerts:
         entry["alerts"] = [asdict(alert) for alert in record.alerts]
-    elif quick is not None and not record.bins:
+    elif fast_encode is not None and not record.bins:
         with suppress(TypeError, ValueError):  # the quick encoder takes fewer types, and writes null for NaN
-            if _all_finite(record) and (line := quick(entry)).isascii():
+            if _all_finite(record) and (line := fast_encode(entry)).isascii():
                 return line + b"\n"
     return encode_line(entry)

@@ -6,16 +6,16 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from . import archive
-from .bulk import Bulk
-from .failures import Failures
-from .history import DAMAGE, History
+from . import json_export
+from .failures import FailureReader
+from .history import PARSE_ERRORS, History
+from .lazy_columns import LazySection, find_sections
 from .logformat import check_header, segments
 from .parsing import parse
-from .shelf import Shelved, find_sections
+from .scalar_batch import ScalarBatch
 
 _log = logging.getLogger("deepseed_callbacks")
-_BATCH = 2048  # lines
+_FLUSH_EVERY_LINES = 2048  # lines
 
 
 class RunReader:
@@ -28,25 +28,25 @@ class RunReader:
     def __init__(self, directory: Path, *, eager: bool = False, compact: bool = False) -> None:
         self.directory = directory
         self._eager, self._compact = eager, compact
-        self._failures = Failures(directory)
+        self._failures = FailureReader(directory)
         self._reset()
 
     def _reset(self) -> None:
         self.history = History(self._compact)
-        self._read: dict[Path, tuple[bytes, int, int]] = {}  # segment → (header line, bytes read, lines read)
+        self._read_positions: dict[Path, tuple[bytes, int, int]] = {}  # segment → (header line, bytes read, lines read)
         self._export_version: tuple[int, int] | None = None
         self._damaged: set[tuple[Path, int]] = set()
-        self._bulk = Bulk(self.history)
+        self._scalar_batch = ScalarBatch(self.history)
 
     def refresh(self) -> bool:
         """Read what is new, and say whether anything was."""
-        if self.directory.is_file() and archive.is_export(self.directory):
+        if self.directory.is_file() and json_export.is_export(self.directory):
             return self._read_export(self.directory)
         paths = [self.directory] if self.directory.is_file() else list(segments(self.directory).values())
         restarted = not self._only_appended(paths)
         if restarted:
             self._reset()
-        grew = sum(self._read_on(path) for path in paths) > 0
+        grew = sum(self._read_new_lines(path) for path in paths) > 0
         before, self.history.failures = self.history.failures, self._failures.read() if self.directory.is_dir() else []
         return grew or restarted or before != self.history.failures
 
@@ -55,19 +55,19 @@ class RunReader:
         if version == self._export_version:
             return False
         self._reset()
-        for number, entry in archive.read_entries(path):
+        for number, entry in json_export.read_entries(path):
             if not self._export_version or (isinstance(entry, dict) and "format" in entry):
-                self._start(path, entry)
+                self._start_segment(path, entry)
                 self._export_version = version
             else:
-                self._add(path, number, entry)
+                self._add_entry(path, number, entry)
         return True
 
     def _only_appended(self, paths: list[Path]) -> bool:
-        known = list(self._read)
+        known = list(self._read_positions)
         if paths[: len(known)] != known:
             return False
-        for path, (header, offset, _) in self._read.items():
+        for path, (header, offset, _) in self._read_positions.items():
             with path.open("rb") as file:
                 if file.read(len(header)) != header or path.stat().st_size < offset:
                     return False
@@ -76,57 +76,59 @@ class RunReader:
                     return False  # an older segment grew, and its lines come before what has been read since
         return True
 
-    def _read_on(self, path: Path) -> int:
-        header, offset, number = self._read.get(path, (b"", 0, 0))
+    def _read_new_lines(self, path: Path) -> int:
+        header, offset, number = self._read_positions.get(path, (b"", 0, 0))
         before = number
         try:
             with path.open("rb", buffering=1 << 20) as file:
                 file.seek(offset)
                 for line in file:
-                    if self._eager or not (header and self._take_quickly(path, number + 1, offset, line)):
+                    if self._eager or not (header and self._try_fast_path(path, number + 1, offset, line)):
                         entry = parse(line)
                         if entry is None and not line.endswith(b"\n"):
                             if not header and (b"\r" in line[:-1] or not _may_begin_a_header(line)):
                                 check_header(None, str(path))
                             break  # torn, or still being written
                         if not header:
-                            self._start(path, entry)
+                            self._start_segment(path, entry)
                             header = line
                         elif line.strip():
-                            self._add(path, number + 1, entry)
+                            self._add_entry(path, number + 1, entry)
                     offset, number = offset + len(line), number + 1
         finally:
-            self._bulk.flush()
-            self._read[path] = (header, offset, number)
+            self._scalar_batch.flush()
+            self._read_positions[path] = (header, offset, number)
         return number - before
 
-    def _take_quickly(self, path: Path, number: int, offset: int, line: bytes) -> bool:
+    def _try_fast_path(self, path: Path, number: int, offset: int, line: bytes) -> bool:
         """Take a record that is laid out just as we write them, and say whether it was one."""
-        if number % _BATCH == 0:
-            self._bulk.flush()
+        if number % _FLUSH_EVERY_LINES == 0:
+            self._scalar_batch.flush()
         end = line.find(b"}") + 1
         if line[end : end + 3] in (b"}\n", b"}\r\n"):
-            return self._bulk.take(line) is not None
+            return self._scalar_batch.try_add(line) is not None
         sections = find_sections(line, end)
-        if not sections or (step := self._bulk.take(line[:end] + b"}")) is None:
+        if not sections or (step := self._scalar_batch.try_add(line[:end] + b"}")) is None:
             return False
         for name, start, stop, keys in sections:
-            self.history.shelve(step, name, keys, Shelved(path, offset + start, stop - start, number, self._on_damage))
+            self.history.add_lazy(
+                step, name, keys, LazySection(path, offset + start, stop - start, number, self._record_damage)
+            )
         return True
 
-    def _start(self, path: Path, header: Any) -> None:
+    def _start_segment(self, path: Path, header: Any) -> None:
         check_header(header, str(path))
         if header["first_step"] is not None:  # None marks metrics added after the end, which replace nothing
             self.history.start_segment(header["first_step"], header["meta"])
 
-    def _add(self, path: Path, number: int, entry: Any) -> None:
-        self._bulk.flush()  # those came first
+    def _add_entry(self, path: Path, number: int, entry: Any) -> None:
+        self._scalar_batch.flush()  # those came first
         try:
             self.history.add(entry)
-        except DAMAGE:
-            self._on_damage(path, number)
+        except PARSE_ERRORS:
+            self._record_damage(path, number)
 
-    def _on_damage(self, path: Path, number: int) -> None:
+    def _record_damage(self, path: Path, number: int) -> None:
         if not self._damaged:
             _log.warning(
                 "DeepSeed: line %d of %s is damaged and was skipped. run.meta['damaged_lines'] lists all such.",

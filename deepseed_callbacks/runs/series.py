@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 Steps = NDArray[np.int64]
 
-_FEWEST_IN_A_CHUNK = 32  # the small batches of a live run would take more room as arrays of their own
+_MIN_CHUNK_LENGTH = 32  # the small batches of a live run would take more room as arrays of their own
 
 
 class Series:
@@ -32,16 +32,16 @@ class Series:
 
     def extend(self, steps: Steps, values: Floats) -> None:
         """The arrays are kept and never changed, so that many series can share their steps."""
-        if len(steps) < _FEWEST_IN_A_CHUNK:
+        if len(steps) < _MIN_CHUNK_LENGTH:
             self._steps.frombytes(steps.tobytes())
             self._values.frombytes(values.tobytes())
         else:
-            self._chunks = self._parts()
+            self._chunks = self._all_chunks()
             self._chunks.append((steps, values))
             self._steps, self._values = array("q"), array("d")
 
-    def cut(self, first_step: int) -> None:
-        parts = ((steps, values, steps < first_step) for steps, values in self._parts())
+    def truncate(self, first_step: int) -> None:
+        parts = ((steps, values, steps < first_step) for steps, values in self._all_chunks())
         self._chunks = [
             (steps, values) if kept.all() else (steps[kept], values[kept])
             for steps, values, kept in parts
@@ -51,7 +51,7 @@ class Series:
 
     def arrays(self) -> tuple[Steps, Floats]:
         """New arrays of the steps in order and their values. Of two values at one step, the later stands."""
-        parts = [(np.empty(0, np.int64), np.empty(0)), *self._parts()]
+        parts = [(np.empty(0, np.int64), np.empty(0)), *self._all_chunks()]
         steps, values = (np.concatenate(columns) for columns in zip(*parts, strict=True))
         if np.all(steps[1:] > steps[:-1]):
             return steps, values
@@ -68,7 +68,7 @@ class Series:
             found = np.concatenate([values[len(found) - count :], found])
         return found
 
-    def _parts(self) -> list[tuple[Steps, Floats]]:
+    def _all_chunks(self) -> list[tuple[Steps, Floats]]:
         if not self._steps:
             return self._chunks
         return [*self._chunks, (np.array(self._steps, dtype=np.int64), np.array(self._values, dtype=np.float64))]

@@ -15,9 +15,9 @@ from .history import Floats, History
 
 _SILENT_AFTER_S = 600
 _RATE_WINDOW_S = 300
-_LINGERS_S = 60  # how long rank 0 may still write after another rank has died
-_MOST_RANKS_NAMED = 5
-_SEVERITIES = {"error": 0, "warning": 1}
+_FAILURE_GRACE_S = 60  # how long rank 0 may still write after another rank has died
+_MAX_RANKS_LISTED = 5
+_SEVERITY_ORDER = {"error": 0, "warning": 1}
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ class Status:
 
     def to_dict(self) -> dict[str, Any]:
         """For strict JSON: a loss that is not finite is spelled as in the run log."""
-        broken = self.loss is not None and not math.isfinite(self.loss)
-        return asdict(self) | ({"loss": str(self.loss)} if broken else {})
+        non_finite = self.loss is not None and not math.isfinite(self.loss)
+        return asdict(self) | ({"loss": str(self.loss)} if non_finite else {})
 
 
 def status_of(history: History, now: float) -> Status:
@@ -47,8 +47,8 @@ def status_of(history: History, now: float) -> Status:
     step = int(steps[-1]) if len(steps) else None
     state, total = _state(history, now), history.meta.get("total_steps")
     error = history.meta.get("error") if state == "failed" else None
-    failures = _failures_of_this_start(history)
-    if failures and state != "finished" and not (len(times) and times[-1] > failures[-1].time + _LINGERS_S):
+    failures = _failures_since_start(history)
+    if failures and state != "finished" and not (len(times) and times[-1] > failures[-1].time + _FAILURE_GRACE_S):
         state, error = "failed", error or f"Rank {failures[0].rank}: {failures[0].error}"
     findings = [*_failure_findings(failures, step or 0), *history.alerts]
     total = total if isinstance(total, int) and total > 0 else None
@@ -68,7 +68,7 @@ def status_of(history: History, now: float) -> Status:
         eta_s=_finite(latest(history, "progress/eta_s")) if state == "running" and rate != 0 else None,
         age_s=_finite(round(now - float(times[-1]), 1)) if len(times) else None,
         error=str(error) if error else None,
-        findings=sorted(findings, key=lambda alert: (_SEVERITIES.get(alert.severity, 2), alert.step)),
+        findings=sorted(findings, key=lambda alert: (_SEVERITY_ORDER.get(alert.severity, 2), alert.step)),
     )
 
 
@@ -84,7 +84,7 @@ def _finite(value: float | None) -> float | None:
     return value if value is not None and math.isfinite(value) else None
 
 
-def _failures_of_this_start(history: History) -> list[Failure]:
+def _failures_since_start(history: History) -> list[Failure]:
     started = history.meta.get("started")
     return [found for found in history.failures if not isinstance(started, int | float) or found.time >= started]
 
@@ -99,8 +99,8 @@ def _failure_findings(failures: list[Failure], last_step: int) -> list[Alert]:
         hint = f"Its last readings are in rank-{first.rank}-failure.jsonl."
         if others:
             ranks = sorted(other.rank for other in others)
-            more = f" and {len(ranks) - _MOST_RANKS_NAMED:,} more" if len(ranks) > _MOST_RANKS_NAMED else ""
-            named = ", ".join(map(str, ranks[:_MOST_RANKS_NAMED]))
+            more = f" and {len(ranks) - _MAX_RANKS_LISTED:,} more" if len(ranks) > _MAX_RANKS_LISTED else ""
+            named = ", ".join(map(str, ranks[:_MAX_RANKS_LISTED]))
             hint += f" The same error ended rank{'s' * (len(ranks) > 1)} {named}{more}."
         step = last_step if first.last_step is None else first.last_step
         findings.append(Alert("crash", "error", step, None, first.rank, first.error, hint))
@@ -113,9 +113,11 @@ def _state(history: History, now: float) -> str | None:
         return str(state) if state else None
     # A killed job never gets to write its state.
     _, times = history.times.arrays()
-    heard = [*times[-1:], *([started] if isinstance(started, int | float) else [])]
+    activity_times = [*times[-1:], *([started] if isinstance(started, int | float) else [])]
     longest_gap = np.nanmax(np.diff(times[-100:]), initial=0)
-    return "silent" if heard and now - max(heard) > max(_SILENT_AFTER_S, 3 * longest_gap) else "running"
+    return (
+        "silent" if activity_times and now - max(activity_times) > max(_SILENT_AFTER_S, 3 * longest_gap) else "running"
+    )
 
 
 def _recent_rate(history: History) -> float | None:
@@ -127,5 +129,5 @@ def _recent_rate(history: History) -> float | None:
     if len(steps) < 2:
         return None
     start = min(int(np.searchsorted(times, times[-1] - _RATE_WINDOW_S)), len(steps) - 2)
-    took = times[-1] - times[start]
-    return _finite(float((steps[-1] - steps[start]) / took)) if took > 0 else None
+    elapsed = times[-1] - times[start]
+    return _finite(float((steps[-1] - steps[start]) / elapsed)) if elapsed > 0 else None

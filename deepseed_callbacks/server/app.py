@@ -14,18 +14,20 @@ from werkzeug.wrappers import Request, Response
 from ..runs.status import status_of
 from ..views.app import Dashboard, json_reply
 from ..views.assets import read_asset
-from ..views.library import MOST_COMPARED, RunLibrary
+from ..views.library import MAX_COMPARED_RUNS, RunLibrary
 from .access import Access
-from .changes import Changes
-from .drops import Drops
-from .store import Refused, Store
+from .changes import ChangeNotifier
+from .store import PushStore, RequestRefused
+from .uploads import UploadStore
 
 if TYPE_CHECKING:
     from _typeshed.wsgi import StartResponse, WSGIEnvironment
 
-MOST_BODY_BYTES = 16 << 20
+MAX_BODY_BYTES = 16 << 20
 
-_PAGE_POLICY = "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; base-uri 'none'"
+_CONTENT_SECURITY_POLICY = (
+    "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; base-uri 'none'"
+)
 
 
 class Server(Dashboard):
@@ -34,18 +36,22 @@ class Server(Dashboard):
     def __init__(self, directory: Path, access: Access) -> None:
         super().__init__(RunLibrary([("", directory)]))
         self._access = access
-        self._store, self._drops, self._changes = Store(directory), Drops(self.library), Changes(self.library)
+        self._store, self._uploads, self._changes = (
+            PushStore(directory),
+            UploadStore(self.library),
+            ChangeNotifier(self.library),
+        )
         self._routes: dict[str, tuple[str, Callable[[Request], Response]]] = {
             "/": ("GET", self._page),
             "/api/status": ("GET", self._status),
             "/api/events": ("GET", self._events),
             "/api/push": ("POST", self._push),
-            "/api/open": ("POST", self._open),
+            "/api/open": ("POST", self._upload),
         }
 
     def close(self) -> None:
         self._changes.close()
-        self._drops.close()
+        self._uploads.close()
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         origin = environ.get("HTTP_ORIGIN", "")
@@ -71,34 +77,34 @@ class Server(Dashboard):
             self._access.check_read(request)
         if request.path not in self._routes:
             return super().route(request)
-        method, answer = self._routes[request.path]
+        method, handler = self._routes[request.path]
         if request.method.replace("HEAD", "GET") != method:
             raise MethodNotAllowed(description=f"{request.path} takes {method}.")
         try:
-            return answer(request)
-        except Refused as refusal:
+            return handler(request)
+        except RequestRefused as refusal:
             return json_reply({"error": str(refusal), **refusal.details}, refusal.status)
 
     def _page(self, request: Request) -> Response:
         if self._access.matches(request.args.get("token")):
             # Into a cookie, and out of the address bar, which screenshots show.
             response = redirect("./", 303)
-            response.set_cookie(self._access.cookie, self._access.token, httponly=True, samesite="Lax")
+            response.set_cookie(self._access.cookie_name, self._access.token, httponly=True, samesite="Lax")
             return response
         content, media_type = read_asset("index.html")
-        return Response(content, mimetype=media_type, headers={"Content-Security-Policy": _PAGE_POLICY})
+        return Response(content, mimetype=media_type, headers={"Content-Security-Policy": _CONTENT_SECURITY_POLICY})
 
     def _status(self, request: Request) -> Response:
         name = request.args.get("run") or next(iter(self.library.names()), None)
         if name is None:
             raise NotFound("There is no run here yet.")
-        status = self.look_at([name], lambda runs: status_of(runs[name], time.time()).to_dict())
+        status = self.with_runs([name], lambda runs: status_of(runs[name], time.time()).to_dict())
         return json_reply({"run": name, **status})
 
     def _events(self, request: Request) -> Response:
-        runs = request.args.getlist("run")[:MOST_COMPARED]
+        runs = request.args.getlist("run")[:MAX_COMPARED_RUNS]
         if "text/event-stream" not in request.headers.get("Accept", ""):
-            return json_reply({"stamp": self._changes.stamp(runs)})
+            return json_reply({"stamp": self._changes.fingerprint(runs)})
         if not self._changes.streams.acquire(blocking=False):
             raise ServiceUnavailable("Too many pages are listening. Poll this route instead.")
         headers = {"Cache-Control": "no-cache, no-transform", "X-Accel-Buffering": "no"}
@@ -107,21 +113,23 @@ class Server(Dashboard):
         return response
 
     def _push(self, request: Request) -> Response:
-        segment, offset = _whole(request, "segment", 10**6), _whole(request, "offset")
+        segment, offset = _int_argument(request, "segment", 10**6), _int_argument(request, "offset")
         try:
             return json_reply(
                 {"offset": self._store.append(request.args.get("run", ""), segment, offset, _body(request))}
             )
         except OSError as error:
-            raise Refused(507, f"The server could not store the batch: {error.strerror}.") from error
+            raise RequestRefused(507, f"The server could not store the batch: {error.strerror}.") from error
 
-    def _open(self, request: Request) -> Response:
+    def _upload(self, request: Request) -> Response:
         name = request.args.get("name", "")[:200] or "file"
-        run = self._drops.take(name, _whole(request, "size"), _whole(request, "offset"), _body(request))
+        run = self._uploads.add_chunk(
+            name, _int_argument(request, "size"), _int_argument(request, "offset"), _body(request)
+        )
         return json_reply({"run": run})
 
 
-def _whole(request: Request, name: str, limit: int = 10**15) -> int:
+def _int_argument(request: Request, name: str, limit: int = 10**15) -> int:
     text = request.args.get(name, "")
     if not (text.isascii() and text.isdecimal() and len(text) < 16 and int(text) < limit):
         raise BadRequest(f"{name} must be a whole number from 0 to {limit - 1:,}.")
@@ -129,6 +137,6 @@ def _whole(request: Request, name: str, limit: int = 10**15) -> int:
 
 
 def _body(request: Request) -> bytes:
-    if (request.content_length or 0) > MOST_BODY_BYTES:
-        raise Refused(413, f"A request's body is limited to {MOST_BODY_BYTES:,} bytes.")
+    if (request.content_length or 0) > MAX_BODY_BYTES:
+        raise RequestRefused(413, f"A request's body is limited to {MAX_BODY_BYTES:,} bytes.")
     return request.get_data()

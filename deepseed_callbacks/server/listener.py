@@ -10,8 +10,8 @@ from contextlib import contextmanager
 
 import waitress
 
-from .app import MOST_BODY_BYTES, Server
-from .changes import MOST_STREAMS
+from .app import MAX_BODY_BYTES, Server
+from .changes import MAX_STREAMS
 
 _WORKERS = 6  # beside the threads that streams can hold
 
@@ -26,9 +26,9 @@ def listening(app: Server, host: str, port: int) -> Iterator[int]:
             server = waitress.create_server(
                 app,
                 sockets=[listener],
-                threads=MOST_STREAMS + _WORKERS,
+                threads=MAX_STREAMS + _WORKERS,
                 # It refuses from this size on, by the announced length and before it takes any of the body.
-                max_request_body_size=MOST_BODY_BYTES,
+                max_request_body_size=MAX_BODY_BYTES,
                 ident="DeepSeed",
                 asyncore_use_poll=True,
             )

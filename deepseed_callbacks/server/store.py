@@ -9,14 +9,14 @@ import threading
 from pathlib import Path
 from typing import IO
 
-from ..runs.history import DAMAGE
+from ..runs.history import PARSE_ERRORS
 from ..runs.logformat import check_header, segment_path
 from ..runs.parsing import MOST_DEPTH, too_deep
 
-_NAME = re.compile(r"\w[\w .,=+@()-]{0,119}(?<![ .])")
+_RUN_NAME = re.compile(r"\w[\w .,=+@()-]{0,119}(?<![ .])")
 
 
-class Refused(Exception):
+class RequestRefused(Exception):
     """A batch that was not stored, with its HTTP status and anything that helps the sender to go on."""
 
     def __init__(self, status: int, message: str, **details: int) -> None:
@@ -24,7 +24,7 @@ class Refused(Exception):
         self.status, self.details = status, details
 
 
-class Store:
+class PushStore:
     def __init__(self, root: Path) -> None:
         self._root = root
         self._lock = threading.Lock()
@@ -36,56 +36,60 @@ class Store:
         path = segment_path(directory, segment)
         with self._lock:
             if path.is_symlink() or (directory.exists() and not directory.is_dir()):
-                raise Refused(409, f"The name {run!r} is taken by something that is not a pushed run.")
+                raise RequestRefused(409, f"The name {run!r} is taken by something that is not a pushed run.")
             if offset and not path.exists():
-                raise Refused(409, "The server does not have this segment: start from its header.", offset=0)
+                raise RequestRefused(409, "The server does not have this segment: start from its header.", offset=0)
             directory.mkdir(parents=True, exist_ok=True)
             with path.open("a+b") as file:
                 end = _end_of_whole_lines(file)
                 file.seek(max(offset - 1, 0))
                 if offset > end or (offset and file.read(1) != b"\n"):
-                    raise Refused(409, f"The batch must start at a line's beginning, and at most at {end}.", offset=end)
+                    raise RequestRefused(
+                        409, f"The batch must start at a line's beginning, and at most at {end}.", offset=end
+                    )
                 # After a kill in mid-write this ends inside a line, which the same batch, sent again, completes.
                 stored = file.read(len(batch))
                 if not batch.startswith(stored):
-                    raise Refused(409, f"The server holds a different run named {run!r}.")
+                    raise RequestRefused(409, f"The server holds a different run named {run!r}.")
                 file.seek(0, os.SEEK_END)
                 file.write(batch[len(stored) :])
                 file.flush()
                 os.fsync(file.fileno())
             if offset == 0:
-                _sync_folders(directory, self._root)
+                _fsync_folders(directory, self._root)
         return max(end, offset + len(batch))
 
     def _directory(self, run: str) -> Path:
-        if not _NAME.fullmatch(run) or len(run.encode()) > 240:
+        if not _RUN_NAME.fullmatch(run) or len(run.encode()) > 240:
             rule = "at most 120 letters, digits, spaces and _.,=+@()-, starting with a letter or digit"
-            raise Refused(400, f"A run's name is one folder's name: {rule}.")
+            raise RequestRefused(400, f"A run's name is one folder's name: {rule}.")
         if (self._root / run).resolve().parent != self._root.resolve():
-            raise Refused(400, f"The name {run!r} is a link that leads out of the served folder.")
+            raise RequestRefused(400, f"The name {run!r} is a link that leads out of the served folder.")
         return self._root / run
 
 
 def _check_lines(batch: bytes, has_header: bool) -> None:
     if not batch.endswith(b"\n"):
-        raise Refused(400, "A batch is whole lines of a run log, each ending in a newline.")
+        raise RequestRefused(400, "A batch is whole lines of a run log, each ending in a newline.")
     for number, line in enumerate(batch.split(b"\n")[:-1], 1):
         is_header = has_header and number == 1
         if not line.strip() and not is_header:
             continue
         if too_deep(line):
-            raise Refused(400, f"Line {number} is nested more than {MOST_DEPTH} deep, which is the limit.", line=number)
+            raise RequestRefused(
+                400, f"Line {number} is nested more than {MOST_DEPTH} deep, which is the limit.", line=number
+            )
         try:
             entry = json.loads(line)
-        except DAMAGE:
+        except PARSE_ERRORS:
             entry = None
         if is_header:
             try:
                 check_header(entry, "The batch")
             except ValueError as error:
-                raise Refused(400, str(error)) from None
+                raise RequestRefused(400, str(error)) from None
         elif not isinstance(entry, dict) or not ({"step", "time", "scalars"} <= entry.keys() or "meta" in entry):
-            raise Refused(400, f"Line {number} is not a record of a run log.", line=number)
+            raise RequestRefused(400, f"Line {number} is not a record of a run log.", line=number)
 
 
 def _end_of_whole_lines(file: IO[bytes]) -> int:
@@ -98,7 +102,7 @@ def _end_of_whole_lines(file: IO[bytes]) -> int:
     return 0
 
 
-def _sync_folders(*folders: Path) -> None:
+def _fsync_folders(*folders: Path) -> None:
     """A new file outlasts a power cut only once its folder's entry does. Windows cannot open a folder."""
     for folder in folders if os.name == "posix" else ():
         descriptor = os.open(folder, os.O_RDONLY)

@@ -9,7 +9,7 @@ import threading
 from collections import deque
 
 _ADDRESS = re.compile(r"https://(?!api\.)[a-z0-9-]+\.trycloudflare\.com")  # its errors name api.trycloudflare.com
-_PATIENCE_S = 45.0
+_STARTUP_TIMEOUT_S = 45.0
 
 
 class TunnelError(Exception):
@@ -32,7 +32,7 @@ class Tunnel:
     def __init__(self, program: str, local_address: str) -> None:
         self._address: str | None = None
         self._lines: deque[str] = deque(maxlen=5)
-        self._settled = threading.Event()
+        self._address_or_exit = threading.Event()
         try:
             self._process = subprocess.Popen(
                 [program, "tunnel", "--no-autoupdate", "--url", local_address],
@@ -44,14 +44,14 @@ class Tunnel:
             )
         except OSError as error:
             raise TunnelError(f"{program} did not start: {error.strerror}.") from None
-        threading.Thread(target=self._listen, name="deepseed-tunnel", daemon=True).start()
+        threading.Thread(target=self._read_output, name="deepseed-tunnel", daemon=True).start()
 
     def address(self) -> str:
         """Waits for it."""
-        in_time = self._settled.wait(_PATIENCE_S)
+        in_time = self._address_or_exit.wait(_STARTUP_TIMEOUT_S)
         if self._address is None:
-            what = "ended without giving an address" if in_time else f"gave no address in {_PATIENCE_S:.0f} s"
-            raise TunnelError(f"cloudflared {what}. Its last words:\n{self.last_words}")
+            what = "ended without giving an address" if in_time else f"gave no address in {_STARTUP_TIMEOUT_S:.0f} s"
+            raise TunnelError(f"cloudflared {what}. Its last words:\n{self.recent_output}")
         return self._address
 
     @property
@@ -59,7 +59,7 @@ class Tunnel:
         return self._process.poll() is None
 
     @property
-    def last_words(self) -> str:
+    def recent_output(self) -> str:
         return "\n".join(self._lines.copy())
 
     def close(self) -> None:
@@ -70,7 +70,7 @@ class Tunnel:
             self._process.kill()
             self._process.wait()
 
-    def _listen(self) -> None:
+    def _read_output(self) -> None:
         """To the very end, since it would block on a full pipe."""
         assert self._process.stdout is not None
         with self._process.stdout as output:
@@ -78,5 +78,5 @@ class Tunnel:
                 self._lines.append(line.rstrip())
                 if self._address is None and (match := _ADDRESS.search(line)):
                     self._address = match[0]
-                    self._settled.set()
-        self._settled.set()
+                    self._address_or_exit.set()
+        self._address_or_exit.set()

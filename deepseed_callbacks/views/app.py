@@ -18,7 +18,7 @@ from ..core.suggest import suggest
 from ..runs.history import History
 from .assets import PLOTLY, read_asset
 from .chart import Choices
-from .library import MOST_COMPARED, RunLibrary, UnknownRun
+from .library import MAX_COMPARED_RUNS, RunLibrary, UnknownRun
 from .pages import VIEWS, draw_page, list_views
 from .theme import THEMES
 
@@ -49,17 +49,17 @@ class Dashboard:
         except Exception as error:  # noqa: BLE001 - our fault stays in our tab, as a message
             _log.exception("DeepSeed could not answer %s", request.path)
             response = json_reply({"error": f"DeepSeed could not show this: {type(error).__name__}: {error}"}, 500)
-        return _finish(request, response)(environ, start_response)
+        return _add_headers_and_compress(request, response)(environ, start_response)
 
     def route(self, request: Request) -> Response:
         if request.path in _STUDIO_ROUTES or request.path.startswith("/api/config/"):
             from .studio.routes import answer  # here, so that only those who plan pay for the import
 
-            return json_reply(answer(request, lambda run: self.look_at([run], lambda runs: dict(runs[run].meta))))
+            return json_reply(answer(request, lambda run: self.with_runs([run], lambda runs: dict(runs[run].meta))))
         if request.method not in ("GET", "HEAD"):
             raise MethodNotAllowed(description="Only GET and HEAD are served.")
         if request.path == "/api/runs":
-            return json_reply({"runs": self.library.names(), "views": list_views(), "most_compared": MOST_COMPARED})
+            return json_reply({"runs": self.library.names(), "views": list_views(), "most_compared": MAX_COMPARED_RUNS})
         if request.path == "/api/view":
             return json_reply(self._view(request))
         if request.path.startswith("/assets/"):
@@ -68,39 +68,41 @@ class Dashboard:
                 content, media_type = read_asset(name)
             except FileNotFoundError as error:
                 raise NotFound(str(error)) from error
-            lasting = {"Cache-Control": "private, max-age=86400"} if name == PLOTLY else {}
-            return Response(content, mimetype=media_type, headers=lasting)
+            cache_headers = {"Cache-Control": "private, max-age=86400"} if name == PLOTLY else {}
+            return Response(content, mimetype=media_type, headers=cache_headers)
         raise NotFound(f"There is no route {request.path!r}.")
 
     def _view(self, request: Request) -> dict[str, Any]:
         query = request.args
         view = VIEWS[_one_of(query.get("view", ""), VIEWS, "view")]
         names = list(dict.fromkeys([query.get("run", ""), *query.getlist("compare")]))
-        if len(names) > MOST_COMPARED:
-            raise BadRequest(f"At most {MOST_COMPARED} runs can be compared.")
-        first, last = _step(query.get("from"), "from"), _step(query.get("to"), "to")
+        if len(names) > MAX_COMPARED_RUNS:
+            raise BadRequest(f"At most {MAX_COMPARED_RUNS} runs can be compared.")
+        first, last = _parse_step(query.get("from"), "from"), _parse_step(query.get("to"), "to")
         window = None if first is None or last is None else (first, last)
         if (first is None) != (last is None) or (window and not 0 <= window[0] <= window[1] < 2**62):
             raise BadRequest("A zoom needs both from and to, with 0 ≤ from ≤ to.")
         choices = Choices(
             theme=THEMES[_one_of(query.get("theme", "light"), THEMES, "theme")],
-            step=_step(query.get("step"), "step"),
+            step=_parse_step(query.get("step"), "step"),
             layer=query.get("layer") or None,
             metric=query.get("metric") or None,
             key=query.get("key") or None,
             window=window,
         )
         only = query.getlist("chart")
-        return self.look_at(
+        return self.with_runs(
             names, lambda runs: draw_page(view, runs[names[0]], replace(choices, runs=runs), time.time(), only)
         )
 
-    def look_at(self, names: Sequence[str], look: Callable[[dict[str, History]], dict[str, Any]]) -> dict[str, Any]:
+    def with_runs(
+        self, names: Sequence[str], function: Callable[[dict[str, History]], dict[str, Any]]
+    ) -> dict[str, Any]:
         """What ``look`` makes of the runs by name, with what can go wrong as HTTP errors."""
 
         def work() -> dict[str, Any]:
             with self.library.open_all(names) as runs:
-                return look(runs)
+                return function(runs)
 
         try:
             return self._workers.submit(work).result()
@@ -116,7 +118,7 @@ def _one_of(given: str, known: Iterable[str], what: str) -> str:
     return given
 
 
-def _step(text: str | None, name: str) -> int | None:
+def _parse_step(text: str | None, name: str) -> int | None:
     try:
         return int(text) if text else None
     except ValueError:
@@ -127,7 +129,7 @@ def json_reply(body: dict[str, Any], status: int = 200) -> Response:
     return Response(json.dumps(body, allow_nan=False, separators=(",", ":")), status, mimetype="application/json")
 
 
-def _finish(request: Request, response: Response) -> Response:
+def _add_headers_and_compress(request: Request, response: Response) -> Response:
     response.headers["X-Content-Type-Options"] = "nosniff"
     response.headers.setdefault("Content-Security-Policy", "default-src 'self'")
     response.headers.setdefault("Cache-Control", "no-cache")

@@ -7,15 +7,15 @@ from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 
 PLOTLY = "plotly.min.js"
-_TYPES = {".js": "text/javascript", ".css": "text/css", ".html": "text/html"}
+_MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css", ".html": "text/html"}
 
 
 def read_asset(name: str) -> tuple[bytes, str]:
     """A file's content and media type. Raises FileNotFoundError for any name that is not one of ours."""
     if name == PLOTLY:
-        return _plotly_script().read_bytes(), _TYPES[".js"]
+        return _plotly_script().read_bytes(), _MEDIA_TYPES[".js"]
     files = {file.name: file for file in resources.files("deepseed_callbacks.dashboards").iterdir()}
-    media_type = _TYPES.get(PurePosixPath(name).suffix)
+    media_type = _MEDIA_TYPES.get(PurePosixPath(name).suffix)
     if name not in files or media_type is None:
         raise FileNotFoundError(f"There is no asset named {name!r}.")
     return files[name].read_bytes(), media_type

@@ -15,9 +15,9 @@ from .theme import LIGHT, Theme
 # would validate and copy every cell on each request.
 Figure = dict[str, Any]
 
-OVER_STEPS = {"steps": True}  # as a layout's `meta`: it joins the linked zoom, and gets the alerts' marks
-MOST_POINTS = 900
-_MOST_SLIDER_STOPS = 500
+STEP_AXIS_META = {"steps": True}  # as a layout's `meta`: it joins the linked zoom, and gets the alerts' marks
+MAX_LINE_POINTS = 900
+_MAX_SLIDER_STOPS = 500
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Choices:
     key: str | None = None  # of the scalar shown by rank
     window: tuple[int, int] | None = None  # the first and last step of the zoom
     runs: Mapping[str, History] = field(default_factory=dict)  # those compared, by name, the one on show among them
-    points: int = MOST_POINTS  # on one line
+    points: int = MAX_LINE_POINTS  # on one line
 
 
 @dataclass(frozen=True)
@@ -67,5 +67,5 @@ def as_card(name: str, chart: Chart, wide: bool) -> dict[str, Any]:
 def choose_step(steps: Sequence[int], wanted: int | None) -> tuple[int, Control]:
     """The measured step nearest to the wanted one, by default the last, and the slider that picks another."""
     step = steps[-1] if wanted is None else min(steps, key=lambda measured: abs(measured - wanted))
-    spread = np.linspace(0, len(steps) - 1, min(len(steps), _MOST_SLIDER_STOPS)).round().astype(int)
+    spread = np.linspace(0, len(steps) - 1, min(len(steps), _MAX_SLIDER_STOPS)).round().astype(int)
     return step, Control("step", "step", "Step", step, sorted({step, *(steps[index] for index in spread)}))

@@ -13,12 +13,12 @@ from ..runs.history import History
 from ..runs.status import latest
 from .labels import format_bytes, format_count, format_ms, format_number, largest
 from .overview import peak_memory, smoothed_loss
-from .plot import Shown
+from .plot import PlottedRun
 
 _SETTINGS = ("model", "framework", "total_steps", "token_budget", "hardware", "sharding", "options", "versions")
 _ALWAYS_DIFFERENT = ("options.log_dir",)
 _ABSENT = "—"
-_precisely = partial(format_number, significant=4)
+_format_4_digits = partial(format_number, significant=4)
 
 
 def _median(key: str, history: History) -> float | None:
@@ -26,7 +26,7 @@ def _median(key: str, history: History) -> float | None:
     return float(np.median(values[np.isfinite(values)])) if np.isfinite(values).any() else None
 
 
-def _peak_rate(history: History) -> float | None:
+def _peak_learning_rate(history: History) -> float | None:
     return largest(series.arrays()[1]) if (series := history.scalars.get("train/lr")) else None
 
 
@@ -34,38 +34,41 @@ def _last_step(history: History) -> float | None:
     return float(history.times.arrays()[0][-1]) if len(history.times) else None
 
 
-def _peak(holder: str, history: History) -> float | None:
+def _peak_memory_of(source: str, history: History) -> float | None:
     peak = peak_memory(history)
-    return peak[0] if peak and peak[1] == holder else None
+    return peak[0] if peak and peak[1] == source else None
 
 
 _RESULTS: dict[str, tuple[Callable[[History], float | None], Callable[[float], str]]] = {
     "Last step": (_last_step, "{:,.0f}".format),
-    "Last loss (EMA)": (smoothed_loss, _precisely),
-    "Last validation loss": (partial(latest, key="eval/loss"), _precisely),
-    "Peak learning rate": (_peak_rate, format_number),
+    "Last loss (EMA)": (smoothed_loss, _format_4_digits),
+    "Last validation loss": (partial(latest, key="eval/loss"), _format_4_digits),
+    "Peak learning rate": (_peak_learning_rate, format_number),
     "Median step time": (partial(_median, "time/step_ms"), format_ms),
     "Median tokens/s": (partial(_median, "throughput/tokens_per_s"), format_count),
     "Median samples/s": (partial(_median, "throughput/samples_per_s"), format_count),
-    "Peak device memory": (partial(_peak, "device allocator"), format_bytes),
-    "Peak process RAM": (partial(_peak, "process RAM"), format_bytes),
+    "Peak device memory": (partial(_peak_memory_of, "device allocator"), format_bytes),
+    "Peak process RAM": (partial(_peak_memory_of, "process RAM"), format_bytes),
 }
 
 
-def what_changed(runs: Sequence[Shown]) -> dict[str, Any]:
+def comparison_table(runs: Sequence[PlottedRun]) -> dict[str, Any]:
     rows = []
-    for label, (measure, describe) in _RESULTS.items():
+    for label, (measure, format_value) in _RESULTS.items():
         values = [measure(run.history) for run in runs]
         if any(value is not None for value in values):
-            words = [_ABSENT if value is None else describe(value) for value in values]
-            rows.append({"label": label, "values": words, "changes": [_change(values[0], value) for value in values]})
+            cells = [_ABSENT if value is None else format_value(value) for value in values]
+            rows.append(
+                {"label": label, "values": cells, "changes": [_percent_change(values[0], value) for value in values]}
+            )
     findings = [f"{len(run.history.alerts):,}" for run in runs]
     rows.append({"label": "Findings", "values": findings, "changes": []})
     settings = [dict(_flatten("", {key: run.history.meta.get(key) for key in _SETTINGS})) for run in runs]
     changed = [
-        {"label": key, "values": words, "changes": []}
-        for key in dict.fromkeys(key for own in settings for key in own)
-        if len(set(words := [own.get(key, _ABSENT) for own in settings])) > 1 and key not in _ALWAYS_DIFFERENT
+        {"label": key, "values": cells, "changes": []}
+        for key in dict.fromkeys(key for run_settings in settings for key in run_settings)
+        if len(set(cells := [run_settings.get(key, _ABSENT) for run_settings in settings])) > 1
+        and key not in _ALWAYS_DIFFERENT
     ]
     differ = "Below the results are the settings that differ." if changed else "The recorded settings are the same."
     return {
@@ -75,7 +78,7 @@ def what_changed(runs: Sequence[Shown]) -> dict[str, Any]:
     }
 
 
-def _change(base: float | None, value: float | None) -> str:
+def _percent_change(base: float | None, value: float | None) -> str:
     if not base or value is None or value == base or not math.isfinite(value / base):
         return ""
     return f"{(value - base) / abs(base):+.1%}".replace("-", "−")

@@ -22,10 +22,10 @@ def expert_load(history: History, choices: Choices) -> Chart:
         return Chart(title, missing="No router was read at this step.", controls=[slider])
     tokens = np.full((len(rows), max(map(len, rows.values()))), np.nan)
     shares = tokens.copy()
-    for at, row in enumerate(rows.values()):
-        tokens[at, : len(row)] = row
+    for index, row in enumerate(rows.values()):
+        tokens[index, : len(row)] = row
         if np.isfinite(row).all() and row.sum() > 0:
-            shares[at, : len(row)] = row / row.mean()
+            shares[index, : len(row)] = row / row.mean()
     top, experts = max(largest(shares), 2.0), [str(expert) for expert in range(tokens.shape[1])]
     # An even share is the neutral colour, wherever the top of the scale lies.
     stops = (0, 0.5 / top, 1 / top, (1 + top) / 2 / top, 1)

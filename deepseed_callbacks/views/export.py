@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 from ..runs.history import History
 from .chart import Choices, Figure
+from .html_report import report_page
 from .labels import escape
 from .pages import CHARTS, draw_chart
-from .report import report_page
 
 
 def html_report(histories: Mapping[str, History]) -> str:
@@ -24,8 +24,8 @@ def figures(history: History) -> dict[str, Figure]:
         if chart.figure:
             layout = chart.figure["layout"]
             title = {"text": escape(chart.title), "x": 0.01, "y": 1, "yanchor": "top", "pad": {"t": 12}}
-            room = {"height": layout["height"] + 40, "margin": layout["margin"] | {"t": layout["margin"]["t"] + 40}}
-            titled[name] = chart.figure | {"layout": layout | room | {"title": title}}
+            enlarged = {"height": layout["height"] + 40, "margin": layout["margin"] | {"t": layout["margin"]["t"] + 40}}
+            titled[name] = chart.figure | {"layout": layout | enlarged | {"title": title}}
     return titled
 
 
@@ -34,6 +34,6 @@ def png(history: History, chart_name: str) -> bytes | None:
     chart = draw_chart(CHARTS[chart_name], history, Choices())
     if chart.figure is None:
         return None
-    from .sheets import chart_png  # matplotlib takes a second to import
+    from .static_layout import chart_png  # matplotlib takes a second to import
 
     return chart_png(chart)

@@ -9,8 +9,9 @@ import numpy as np
 
 from ..core.schema import GATE_CLOSED, GATE_OPEN
 from ..runs.history import History
-from .chart import OVER_STEPS, Chart, Choices, Control, choose_step
+from .chart import STEP_AXIS_META, Chart, Choices, Control, choose_step
 from .labels import (
+    axis_range,
     escape,
     full_name,
     largest,
@@ -19,15 +20,14 @@ from .labels import (
     layer_labels,
     numbers,
     short_names,
-    span,
     step_axis,
 )
 from .layers import metric_heatmap
-from .lines import breaks, line
+from .lines import line, non_finite_markers
 from .readings import layer_table, partial_notes, why_missing
 from .theme import Theme, blend, colorscale
 
-_MOST_POINTS_IN_ALL = 20_000
+_MAX_TOTAL_POINTS = 20_000
 _SHARES = {"gate_closed": f"Closed (under {GATE_CLOSED})", "gate_open": f"Open (over {GATE_OPEN})"}
 
 
@@ -42,7 +42,7 @@ def gate_means(history: History, choices: Choices) -> Chart:
         return Chart(title, subtitle, missing=why_missing(history, "gate_mean"))
     names, count = [escape(name) for name in short_names(table.layers)], len(table.layers)
     few = count <= len(theme.series)
-    limit = min(choices.points, max(_MOST_POINTS_IN_ALL // count, 20))
+    limit = min(choices.points, max(_MAX_TOTAL_POINTS // count, 20))
     data = []
     for index, label in enumerate(layer_labels(table.layers)):
         rows = table.measured[:, index]
@@ -53,20 +53,20 @@ def gate_means(history: History, choices: Choices) -> Chart:
         hover = f"<b>%{{y:.3f}}</b><br>{label}<br>Step %{{x}}<extra></extra>"
         data.append(trace | {"showlegend": few, "hovertemplate": hover})
     if not few:
-        data.append(_depth_key(theme, names))
+        data.append(_depth_colorbar(theme, names))
     layout = theme.layout(
         xaxis=step_axis(theme, table.steps[0], table.steps[-1]),
         yaxis=theme.axis("Gate mean"),
         showlegend=True,
-        meta=OVER_STEPS,
-    ) | breaks(theme, [table.steps[(table.measured & ~np.isfinite(table.values)).any(axis=1)]])
+        meta=STEP_AXIS_META,
+    ) | non_finite_markers(theme, [table.steps[(table.measured & ~np.isfinite(table.values)).any(axis=1)]])
     return Chart(title, subtitle, {"data": data, "layout": layout}, notes=partial_notes(history, "gate_mean"))
 
 
 def gate_shares(history: History, choices: Choices) -> Chart:
     title, subtitle = "Closed and open gates", "Share of gate values at either end, averaged over the gated layers."
     theme = choices.theme
-    data, broken, ends, top = [], [], [], 0.0
+    data, non_finite, ends, top = [], [], [], 0.0
     for key, name in _SHARES.items():
         if table := layer_table(history, key, choices.window):
             rows = table.measured.any(axis=1)
@@ -74,18 +74,18 @@ def gate_shares(history: History, choices: Choices) -> Chart:
             trace = line(steps, shares, name, _share_colour(theme, key), dash="" if key == "gate_open" else "dash")
             data.append(trace | {"hovertemplate": "%{y:.2~%}"})
             ends += [steps[0], steps[-1]]
-            broken.append(steps[~np.isfinite(shares)])
+            non_finite.append(steps[~np.isfinite(shares)])
             top = max(top, largest(shares))
     if not data:
         return Chart(title, subtitle, missing=why_missing(history, *_SHARES, "gate_mean"))
     top = max(top, 0.05)
     layout = theme.layout(
         xaxis=step_axis(theme, min(ends), max(ends)),
-        yaxis=theme.axis("Share of gate values", tickformat=".1~%", **span(-0.03 * top, 1.08 * top)),
+        yaxis=theme.axis("Share of gate values", tickformat=".1~%", **axis_range(-0.03 * top, 1.08 * top)),
         hovermode="x unified",
         showlegend=True,
-        meta=OVER_STEPS,
-    ) | breaks(theme, broken)
+        meta=STEP_AXIS_META,
+    ) | non_finite_markers(theme, non_finite)
     return Chart(title, subtitle, {"data": data, "layout": layout}, notes=partial_notes(history, *_SHARES))
 
 
@@ -104,13 +104,15 @@ def gate_distribution(history: History, choices: Choices) -> Chart:
     subtitle = f"At step {step:,}, " + (f"in {full_name(layer)}." if layer else "averaged over the gated layers.")
 
     chosen = [rows[layer]] if layer else list(rows.values())
-    sound = [row for row in chosen if np.isfinite(row).all()]
-    if not sound:
+    finite_rows = [row for row in chosen if np.isfinite(row).all()]
+    if not finite_rows:
         return Chart(title, subtitle, missing="The gates were NaN at this step.", controls=controls)
     notes = partial_notes(history, "gate_histogram")
-    if len(sound) < len(chosen):
-        notes.append(f"Left out because their gates were NaN: {len(chosen) - len(sound)} of {len(chosen)} layers.")
-    shares = np.mean(sound, axis=0)
+    if len(finite_rows) < len(chosen):
+        notes.append(
+            f"Left out because their gates were NaN: {len(chosen) - len(finite_rows)} of {len(chosen)} layers."
+        )
+    shares = np.mean(finite_rows, axis=0)
     edges = np.linspace(0, 1, len(shares) + 1)
     centres = (edges[:-1] + edges[1:]) / 2
     closed, between, open_ = _share_colour(theme, "gate_closed"), theme.zero, _share_colour(theme, "gate_open")
@@ -119,7 +121,11 @@ def gate_distribution(history: History, choices: Choices) -> Chart:
         "x": numbers(centres),
         "y": numbers(shares),
         "customdata": numbers(np.stack([edges[:-1], edges[1:]], axis=1)),
-        "marker": {"color": [closed if at < GATE_CLOSED else open_ if at > GATE_OPEN else between for at in centres]},
+        "marker": {
+            "color": [
+                closed if centre < GATE_CLOSED else open_ if centre > GATE_OPEN else between for centre in centres
+            ]
+        },
         "hovertemplate": "<b>%{y:.2~%}</b><br>from %{customdata[0]:.2f} to %{customdata[1]:.2f}<extra></extra>",
     }
     layout = theme.layout(
@@ -139,11 +145,11 @@ def gate_shares_by_layer(history: History, choices: Choices) -> Chart:
     steps = sorted({step for table in tables.values() for step in table.steps[table.measured.any(axis=1)].tolist()})
     step, slider = choose_step(steps, choices.step)
     layers = list(dict.fromkeys(layer for table in tables.values() for layer in table.layers))
-    data, broken, top = [], set(), 0.0
+    data, non_finite, top = [], set(), 0.0
     for key, table in tables.items():
         for row in np.flatnonzero(table.steps == step):
             shares = table.values[row]
-            broken |= set(np.array(table.layers)[table.measured[row] & ~np.isfinite(shares)])
+            non_finite |= set(np.array(table.layers)[table.measured[row] & ~np.isfinite(shares)])
             top = max(top, largest(shares))
             data.append(
                 {
@@ -157,11 +163,11 @@ def gate_shares_by_layer(history: History, choices: Choices) -> Chart:
                     "hovertemplate": f"<b>%{{customdata:.2~%}}</b> {_SHARES[key].lower()}<br>%{{y}}<extra></extra>",
                 }
             )
-    reach = next((reach for reach in (0.02, 0.1, 0.2, 0.5) if top <= reach), 1.0)
-    ticks = [reach * share for share in (-1, -0.5, 0, 0.5, 1)]
+    half_range = next((half_range for half_range in (0.02, 0.1, 0.2, 0.5) if top <= half_range), 1.0)
+    ticks = [half_range * share for share in (-1, -0.5, 0, 0.5, 1)]
     xaxis = theme.axis(
         "closed ← share of gate values → open",
-        **span(-1.04 * reach, 1.04 * reach),
+        **axis_range(-1.04 * half_range, 1.04 * half_range),
         tickvals=ticks,
         ticktext=[f"{abs(tick):.0%}" for tick in ticks],
         zeroline=True,
@@ -176,8 +182,8 @@ def gate_shares_by_layer(history: History, choices: Choices) -> Chart:
         showlegend=True,
     )
     notes = partial_notes(history, *_SHARES)
-    if broken:
-        notes.append(f"No bar where the gates were NaN: {len(broken)} of {len(layers)} layers.")
+    if non_finite:
+        notes.append(f"No bar where the gates were NaN: {len(non_finite)} of {len(layers)} layers.")
     elif not top:
         notes.append("No gate was closed or open at this step: all lay in between.")
     return Chart(title, f"At step {step:,}.", {"data": data, "layout": layout}, notes=notes, controls=[slider])
@@ -187,7 +193,7 @@ def _share_colour(theme: Theme, key: str) -> str:
     return theme.series[0] if key == "gate_open" else theme.series[1]
 
 
-def _depth_key(theme: Theme, names: list[str]) -> dict[str, Any]:
+def _depth_colorbar(theme: Theme, names: list[str]) -> dict[str, Any]:
     """A colour bar in place of a legend too long to read."""
     ticks = range(0, len(names), math.ceil(len(names) / 12))
     # Counted downward, so that the first layer is at the top, as in the heatmaps.

@@ -10,18 +10,28 @@ from typing import Any, Literal
 import numpy as np
 
 from ..core.schema import CATALOGUE
-from ..runs.downsample import Mask, Pooled, pool_rows
+from ..runs.downsample import Mask, PooledRows, pool_rows
 from ..runs.history import Floats, History
 from .chart import Chart, Choices
-from .labels import beside, byte_unit, format_number, largest, layer_axis, layer_height, layer_labels, numbers, span
+from .labels import (
+    axis_range,
+    byte_unit,
+    format_number,
+    largest,
+    layer_axis,
+    layer_height,
+    layer_labels,
+    numbers,
+    offset_ticks,
+)
 from .readings import LayerTable, layer_table, meta_section, partial_notes, why_missing
 from .theme import Theme, colorscale
 
 Scale = Literal["linear", "log", "gate", "spread"]
 
-_MOST_COLUMNS = 240  # so that a column is at least a pixel wide in half a laptop's screen
-_MOST_CELLS = 20_000
-_MOST_CROSSES = 300
+_MAX_COLUMNS = 240  # so that a column is at least a pixel wide in half a laptop's screen
+_MAX_CELLS = 20_000
+_MAX_CROSSES = 300
 
 
 @dataclass(frozen=True)
@@ -48,7 +58,7 @@ def table_heatmap(
 ) -> Chart:
     """Columns are equally wide: on a true step axis the early deep steps would be slivers."""
     kind = "step" if key in CATALOGUE and not CATALOGUE[key].deep else "deep step"
-    columns = min(_MOST_COLUMNS, max(_MOST_CELLS // len(table.layers), 20))
+    columns = min(_MAX_COLUMNS, max(_MAX_CELLS // len(table.layers), 20))
     pooled = pool_rows(table.steps, table.values, table.measured, columns, log=scale == "log")
     values, measured = pooled.values.T, pooled.measured.T
     unit = CATALOGUE[key].unit if key in CATALOGUE else ""
@@ -67,10 +77,12 @@ def table_heatmap(
             main |= {"customdata": numbers(values), "hovertemplate": _hover(f"%{{customdata:.4~g}} {unit}".strip())}
         data.append(cells | main | colouring.settings)
     if scale == "log":
-        data += _flat(cells, values == 0, "Exactly zero", theme.zero)
+        data += _solid_colour_cells(cells, values == 0, "Exactly zero", theme.zero)
     nan, infinite = measured & np.isnan(values), np.isinf(values)
-    data += _flat(cells, nan, "NaN", theme.broken) + _flat(cells, infinite, "Infinite", theme.infinite)
-    data += _crosses(x, y, nan | infinite)
+    data += _solid_colour_cells(cells, nan, "NaN", theme.broken) + _solid_colour_cells(
+        cells, infinite, "Infinite", theme.infinite
+    )
+    data += _cross_markers(x, y, nan | infinite)
 
     notes = []
     if not measured.all():
@@ -88,7 +100,7 @@ def table_heatmap(
         categoryarray=x,
         showgrid=False,
         tickangle=0,
-        **span(-0.5, len(x) - 0.5),
+        **axis_range(-0.5, len(x) - 0.5),
         **_step_ticks(pooled),
     )
     layout = theme.layout(layer_height(len(y)), xaxis=xaxis, yaxis=layer_axis(theme, table.layers, estimated))
@@ -96,45 +108,54 @@ def table_heatmap(
     return Chart(title, subtitle, {"data": data, "layout": layout}, notes=notes)
 
 
-def _step_labels(pooled: Pooled) -> list[str]:
+def _step_labels(pooled: PooledRows) -> list[str]:
     spans = zip(pooled.first_steps, pooled.last_steps, strict=True)
     return [f"{first:,}" if first == last else f"{first:,}–{last:,}" for first, last in spans]
 
 
-def _step_ticks(pooled: Pooled) -> dict[str, Any]:
+def _step_ticks(pooled: PooledRows) -> dict[str, Any]:
     count, most = len(pooled.first_steps), 10 if pooled.last_steps[-1] < 1000 else 6
     if np.array_equal(pooled.first_steps, pooled.last_steps):
         return {"nticks": most}
     shown = range(0, count, math.ceil(count / most))
-    return {"tickvals": beside(shown, count), "ticktext": [f"{pooled.first_steps[index]:,}" for index in shown]}
+    return {"tickvals": offset_ticks(shown, count), "ticktext": [f"{pooled.first_steps[index]:,}" for index in shown]}
 
 
 def _hover(value: str) -> str:
     return f"<b>{value}</b><br>%{{y}}<br>Step %{{x}}<extra></extra>"
 
 
-def _flat(cells: dict[str, Any], where: Mask, name: str, colour: str) -> list[dict[str, Any]]:
+def _solid_colour_cells(cells: dict[str, Any], where: Mask, name: str, colour: str) -> list[dict[str, Any]]:
     """Cells that have no place on the colour scale, in a colour of their own with a legend entry."""
     if not where.any():
         return []
     z = [[1 if cell else None for cell in row] for row in where.tolist()]
-    look = {"colorscale": colorscale([colour, colour]), "showscale": False, "showlegend": True}
-    return [cells | look | {"name": name, "z": z, "hovertemplate": _hover(name)}]
+    style = {"colorscale": colorscale([colour, colour]), "showscale": False, "showlegend": True}
+    return [cells | style | {"name": name, "z": z, "hovertemplate": _hover(name)}]
 
 
-def _crosses(x: list[str], y: list[str], where: Mask) -> list[dict[str, Any]]:
+def _cross_markers(x: list[str], y: list[str], where: Mask) -> list[dict[str, Any]]:
     """Marks a few broken cells by shape too: a lone one is tiny, and not everyone sees its red."""
     if len(y) > 60:  # the rows are thinner than a cross, so mark only the top of each streak
         where = where & ~np.pad(where, ((1, 0), (0, 0)))[:-1]
     rows, columns = np.nonzero(where)
-    if not 0 < len(rows) <= _MOST_CROSSES:
+    if not 0 < len(rows) <= _MAX_CROSSES:
         return []
     marker = {"symbol": "x-thin", "size": 6, "line": {"width": 1.5, "color": "#ffffff"}}
-    at = {"x": [x[column] for column in columns], "y": [y[row] for row in rows]}
-    return [{"type": "scatter", "mode": "markers", "marker": marker, "hoverinfo": "skip", "showlegend": False, **at}]
+    coordinates = {"x": [x[column] for column in columns], "y": [y[row] for row in rows]}
+    return [
+        {
+            "type": "scatter",
+            "mode": "markers",
+            "marker": marker,
+            "hoverinfo": "skip",
+            "showlegend": False,
+            **coordinates,
+        }
+    ]
 
 
-def _usual_range(z: Floats) -> tuple[float, float]:
+def _typical_range(z: Floats) -> tuple[float, float]:
     """What the layers span without each one's top and bottom tenth, where the warm-up step and the spikes are."""
     finite = np.isfinite(z)
     rows = np.flatnonzero(finite.any(axis=1))
@@ -143,35 +164,35 @@ def _usual_range(z: Floats) -> tuple[float, float]:
     return float(min(low, high)), float(max(low, high))
 
 
-def _linear(values: Floats, theme: Theme, unit: str) -> _Colouring:
+def _linear_colouring(values: Floats, theme: Theme, unit: str) -> _Colouring:
     top = largest(values)
-    usual = _usual_range(values)[1] if top else 0
-    clipped = top > 2 * usual > 0
+    typical = _typical_range(values)[1] if top else 0
+    clipped = top > 2 * typical > 0
     # With room above the usual values, so that the brightest colour is kept for what stands out.
-    settings = {"colorscale": "Viridis", "zmin": 0, "zmax": 1.5 * usual if clipped else max(top, 1.4 * usual) or 1}
+    settings = {"colorscale": "Viridis", "zmin": 0, "zmax": 1.5 * typical if clipped else max(top, 1.4 * typical) or 1}
     return _Colouring(values, settings | {"colorbar": theme.colorbar(unit, nticks=6)}, clipped)
 
 
-def _spread(values: Floats, theme: Theme, unit: str) -> _Colouring:
+def _spread_colouring(values: Floats, theme: Theme, unit: str) -> _Colouring:
     """For values that should be alike, as ranks' are: from zero, a straggler would be one shade off."""
     if not np.isfinite(values).any():
         return _Colouring(values, {})
-    finite, (low, high) = values[np.isfinite(values)], _usual_range(values)
-    room = max(high - low, 0.2 * abs(high)) or 1
-    low, high = max(low - room / 4, min(finite.min(), 0)), high + room / 2
+    finite, (low, high) = values[np.isfinite(values)], _typical_range(values)
+    margin = max(high - low, 0.2 * abs(high)) or 1
+    low, high = max(low - margin / 4, min(finite.min(), 0)), high + margin / 2
     settings = {"colorscale": "Viridis", "zmin": float(low), "zmax": high, "colorbar": theme.colorbar(unit, nticks=6)}
     return _Colouring(values, settings, bool(finite.min() < low or finite.max() > high))
 
 
-def _log(values: Floats, theme: Theme, unit: str) -> _Colouring:
+def _log_colouring(values: Floats, theme: Theme, unit: str) -> _Colouring:
     z = np.log10(np.where(np.isfinite(values) & (values > 0), values, np.nan))
     if np.isnan(z).all():
         return _Colouring(z, {})
-    least, most, usual = float(np.nanmin(z)), float(np.nanmax(z)), _usual_range(z)
-    low, high = max(least, usual[0] - 1.5), min(most, usual[1] + 1.5)
+    least, most, typical = float(np.nanmin(z)), float(np.nanmax(z)), _typical_range(z)
+    low, high = max(least, typical[0] - 1.5), min(most, typical[1] + 1.5)
     clipped = low > least or high < most
-    spare = max(0.5 - (high - low), 0) / 2  # a narrow range would paint noise in every colour
-    low, high = low - spare, high + spare
+    padding = max(0.5 - (high - low), 0) / 2  # a narrow range would paint noise in every colour
+    low, high = low - padding, high + padding
     multiples = (1, 2, 3, 5, 7) if high - low < 1 else (1, 2, 5) if high - low < 2.5 else (1,)
     powers = range(math.floor(low), math.ceil(high) + 1, math.ceil((high - low) / 7))
     ticks = [float(f"{multiple}e{power}") for power in powers for multiple in multiples]
@@ -184,14 +205,14 @@ def _log(values: Floats, theme: Theme, unit: str) -> _Colouring:
     return _Colouring(z, {"colorscale": "Viridis", "zmin": low, "zmax": high, "colorbar": colorbar}, clipped)
 
 
-def _gate(values: Floats, theme: Theme, unit: str) -> _Colouring:
+def _gate_colouring(values: Floats, theme: Theme, unit: str) -> _Colouring:
     # Always centred on 0.5, where new gates start, but no wider than needed: young gates have barely moved.
     furthest = largest(np.abs(values - 0.5))
-    reach = next((reach for reach in (0.02, 0.05, 0.1, 0.2, 0.3) if furthest <= reach), 0.5)
-    ticks = [0.5 + reach * share for share in (-1, -0.5, 0, 0.5, 1)]
+    half_range = next((half_range for half_range in (0.02, 0.05, 0.1, 0.2, 0.3) if furthest <= half_range), 0.5)
+    ticks = [0.5 + half_range * share for share in (-1, -0.5, 0, 0.5, 1)]
     colorbar = theme.colorbar("closed ← → open", tickvals=ticks, ticktext=[f"{tick:.3g}" for tick in ticks])
     settings = {"colorscale": colorscale(theme.gate), "zmin": ticks[0], "zmax": ticks[-1], "colorbar": colorbar}
     return _Colouring(values, settings)
 
 
-_COLOURINGS = {"linear": _linear, "log": _log, "gate": _gate, "spread": _spread}
+_COLOURINGS = {"linear": _linear_colouring, "log": _log_colouring, "gate": _gate_colouring, "spread": _spread_colouring}

@@ -13,8 +13,8 @@ import numpy as np
 from ..runs.history import Floats
 from .theme import Theme
 
-_LONGEST_NAME = 28
-_MOST_LAYER_TICKS = 42
+_MAX_NAME_LENGTH = 28
+_MAX_LAYER_TICKS = 42
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "$": "&#36;", "%": "&#37;"})
 
 
@@ -23,14 +23,14 @@ def escape(text: str) -> str:
     return text.translate(_ENTITIES)
 
 
-def sentence(words: str) -> str:
-    words = words.strip()
-    if not words:
+def sentence(text: str) -> str:
+    text = text.strip()
+    if not text:
         return ""
-    first_word = words.split()[0]
+    first_word = text.split()[0]
     if first_word.isalpha() and first_word.islower():  # but not `torch.compile`
-        words = words[0].upper() + words[1:]
-    return words if words.endswith((".", "!", "?")) else words + "."
+        text = text[0].upper() + text[1:]
+    return text if text.endswith((".", "!", "?")) else text + "."
 
 
 def full_name(layer: str) -> str:
@@ -51,18 +51,19 @@ def short_names(layers: Sequence[str]) -> list[str]:
             break
         paths = shorter
     names = [".".join(path) for path in paths]
-    cut = [_cut(name, 8) for name in names]
-    if len(set(cut)) < len(cut):  # they differ in the middle: show that part
-        long = [name for name in names if len(name) > _LONGEST_NAME]
+    elided = [_elide(name, 8) for name in names]
+    if len(set(elided)) < len(elided):  # they differ in the middle: show that part
+        long = [name for name in names if len(name) > _MAX_NAME_LENGTH]
         shared = max(len(list(takewhile(lambda letters: len(set(letters)) == 1, zip(*long, strict=False)))) - 8, 0)
-        cut = [
-            "…" + _cut(name[shared:], 16) if shared and len(name) > _LONGEST_NAME else _cut(name, 16) for name in names
+        elided = [
+            "…" + _elide(name[shared:], 16) if shared and len(name) > _MAX_NAME_LENGTH else _elide(name, 16)
+            for name in names
         ]
-    return cut
+    return elided
 
 
-def _cut(name: str, front: int) -> str:
-    return name if len(name) <= _LONGEST_NAME else f"{name[:front]}…{name[front + 1 - _LONGEST_NAME :]}"
+def _elide(name: str, front: int) -> str:
+    return name if len(name) <= _MAX_NAME_LENGTH else f"{name[:front]}…{name[front + 1 - _MAX_NAME_LENGTH :]}"
 
 
 def layer_labels(layers: Sequence[str], estimated: Collection[str] = ()) -> list[str]:
@@ -73,14 +74,14 @@ def layer_labels(layers: Sequence[str], estimated: Collection[str] = ()) -> list
 def layer_axis(theme: Theme, layers: Sequence[str], estimated: Collection[str] = ()) -> dict[str, Any]:
     """A vertical axis with the first layer at the top."""
     count, names = len(layers), short_names(layers)
-    stride = math.ceil(count / _MOST_LAYER_TICKS)
+    stride = math.ceil(count / _MAX_LAYER_TICKS)
     shown = [*range(0, count - stride, stride), count - 1]
     return theme.axis(
         type="category",
         categoryorder="array",
         categoryarray=layer_labels(layers, estimated),
         range=[count - 0.5, -0.5],
-        tickvals=beside(shown, count),
+        tickvals=offset_ticks(shown, count),
         ticktext=[("≈ " if layers[index] in estimated else "") + escape(names[index]) for index in shown],
         tickcolor=theme.surface if stride == 1 else theme.muted,
         showgrid=False,
@@ -88,7 +89,7 @@ def layer_axis(theme: Theme, layers: Sequence[str], estimated: Collection[str] =
     )
 
 
-def beside(indices: Iterable[int], count: int) -> list[float]:
+def offset_ticks(indices: Iterable[int], count: int) -> list[float]:
     """Where to put short tick labels on an axis of ``count`` categories, so that a hover still shows the full ones.
 
     A hover takes the text of any tick within 1/10,000 of the axis. The other way is to send a label for every cell.
@@ -96,20 +97,20 @@ def beside(indices: Iterable[int], count: int) -> list[float]:
     return [index + count / 4999 for index in indices]
 
 
-def span(low: float, high: float) -> dict[str, Any]:
+def axis_range(low: float, high: float) -> dict[str, Any]:
     """An axis's extent. Unlike a plain range, it can grow with a live run and leave the reader's zoom alone."""
     return {"autorange": True, "autorangeoptions": {"minallowed": float(low), "maxallowed": float(high)}}
 
 
 def layer_height(count: int) -> int:
     """A figure's height in pixels, with room for each label that `layer_axis` shows."""
-    return 72 + min(max(15 * count, min(26 * count, 300), 150), 15 * _MOST_LAYER_TICKS)
+    return 72 + min(max(15 * count, min(26 * count, 300), 150), 15 * _MAX_LAYER_TICKS)
 
 
 def step_axis(theme: Theme, first: int, last: int) -> dict[str, Any]:
     whole_steps = {"dtick": 1} if last - first < 8 else {"nticks": 8 if last < 10_000 else 6}
-    look = {"showgrid": False, "showline": True, "showspikes": True, "spikemode": "across", "spikedash": "dot"}
-    return theme.axis("Step", tickformat=",d", hoverformat=",d", **look, **whole_steps)
+    style = {"showgrid": False, "showline": True, "showspikes": True, "spikemode": "across", "spikedash": "dot"}
+    return theme.axis("Step", tickformat=",d", hoverformat=",d", **style, **whole_steps)
 
 
 def byte_unit(size: float) -> tuple[str, float]:

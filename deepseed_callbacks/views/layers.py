@@ -8,10 +8,10 @@ from ..core.schema import CATALOGUE, keys_of
 from ..runs.history import History
 from .chart import Chart, Choices, Control
 from .heatmap import Scale, layer_heatmap
-from .readings import of_model
+from .readings import title_with_model
 
 # A metric with no row here is still offered, under its key and on a linear scale.
-_LOOKS: dict[str, tuple[str, Scale]] = {
+_TITLES_AND_SCALES: dict[str, tuple[str, Scale]] = {
     "grad_norm": ("Gradient flow", "log"),
     "forward_ms": ("Forward time", "linear"),
     "backward_ms": ("Backward time", "linear"),
@@ -36,7 +36,7 @@ _SUBTITLES = {
 
 def gradient_norm(history: History, choices: Choices) -> Chart:
     chart = metric_heatmap(history, choices, "grad_norm")
-    return replace(chart, title=of_model(chart.title, history, choices))
+    return replace(chart, title=title_with_model(chart.title, history, choices))
 
 
 def forward_time(history: History, choices: Choices) -> Chart:
@@ -49,20 +49,20 @@ def backward_time(history: History, choices: Choices) -> Chart:
 
 def chosen_metric(history: History, choices: Choices) -> Chart:
     """Any of the other per-layer metrics, picked from a menu."""
-    known = dict.fromkeys([*_LOOKS, *keys_of("layer"), *history.layers])
+    known = dict.fromkeys([*_TITLES_AND_SCALES, *keys_of("layer"), *history.layers])
     keys = [key for key in known if key not in _ALWAYS_SHOWN]
     default = next((key for key in keys if key in history.layers), keys[0])
     key = choices.metric if choices.metric in keys else default
-    options = [(key, _look(key)[0] + ("" if key in history.layers else " (no data)")) for key in keys]
+    options = [(key, _title_and_scale(key)[0] + ("" if key in history.layers else " (no data)")) for key in keys]
     menu = Control("select", "metric", "Metric", key, options)
     return replace(metric_heatmap(history, choices, key), controls=[menu])
 
 
 def metric_heatmap(history: History, choices: Choices, key: str) -> Chart:
-    title, scale = _look(key)
+    title, scale = _title_and_scale(key)
     subtitle = _SUBTITLES.get(key) or (CATALOGUE[key].meaning if key in CATALOGUE else "")
     return layer_heatmap(history, choices, key, title, subtitle, scale)
 
 
-def _look(key: str) -> tuple[str, Scale]:
-    return _LOOKS.get(key, (key, "linear"))
+def _title_and_scale(key: str) -> tuple[str, Scale]:
+    return _TITLES_AND_SCALES.get(key, (key, "linear"))

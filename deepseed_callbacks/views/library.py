@@ -17,11 +17,11 @@ from ..runs.history import History
 from ..runs.logformat import find_runs, segments
 from ..runs.reader import RunReader
 
-MOST_COMPARED = 6  # as many as there are colours
+MAX_COMPARED_RUNS = 6  # as many as there are colours
 
-_PATIENCE_S = 0.5  # how long a request waits for a search before it answers from the last one
-_REST = 5  # after a search that outlasts our patience, rest for this many times as long as it took
-_LONGEST_HEADER = 1 << 20
+_SEARCH_TIMEOUT_S = 0.5  # how long a request waits for a search before it answers from the last one
+_SEARCH_BACKOFF_FACTOR = 5  # after a search that outlasts our patience, rest for this many times as long as it took
+_MAX_HEADER_BYTES = 1 << 20
 
 
 class UnknownRun(LookupError):
@@ -34,24 +34,24 @@ class RunLibrary:
     A name is only ever looked up among the runs found, never joined to a path, so it cannot lead anywhere else.
     """
 
-    def __init__(self, roots: Sequence[tuple[str, Path]], most_open: int = MOST_COMPARED) -> None:
+    def __init__(self, roots: Sequence[tuple[str, Path]], max_open: int = MAX_COMPARED_RUNS) -> None:
         self._roots = roots
-        self._most_open = most_open
+        self._max_open = max_open
         self._lock = threading.Lock()
         self._found: dict[str, Path] = {}
         self._added: dict[str, Path] = {}
         self._search: threading.Thread | None = None
-        self._rest_until = -math.inf
+        self._next_search_at = -math.inf
         self._open: OrderedDict[Path, tuple[threading.RLock, RunReader]] = OrderedDict()
 
     def has_runs(self) -> bool:
         """Quick however large the folders are: a run that a slow search finds counts from the next call."""
-        return any(map(_segments, self._found.values())) or bool(self._look(_PATIENCE_S))
+        return any(map(_segments, self._found.values())) or bool(self._search_runs(_SEARCH_TIMEOUT_S))
 
     def names(self) -> list[str]:
         """Newest first. That goes by when a run last started, so that two live runs do not keep trading places."""
-        found = self._look(_PATIENCE_S if self._found else None)
-        return [*sorted(found, key=lambda name: (_started(found[name]), name), reverse=True), *self._added]
+        found = self._search_runs(_SEARCH_TIMEOUT_S if self._found else None)
+        return [*sorted(found, key=lambda name: (_start_time(found[name]), name), reverse=True), *self._added]
 
     def add(self, name: str, file: Path) -> str:
         """List a run that is one file outside the folders, and give the name that it got."""
@@ -83,7 +83,7 @@ class RunLibrary:
         with self._lock:
             lock, reader = self._open.setdefault(directory, (threading.RLock(), RunReader(directory, compact=True)))
             self._open.move_to_end(directory)
-            while len(self._open) > self._most_open:
+            while len(self._open) > self._max_open:
                 self._open.popitem(last=False)
         with lock:
             reader.refresh()
@@ -92,19 +92,19 @@ class RunLibrary:
     def _locate(self, name: str) -> Path:
         if name in self._added:
             return self._added[name]
-        directory = self._found.get(name) or self._look(None).get(name)
+        directory = self._found.get(name) or self._search_runs(None).get(name)
         if directory is None or not _segments(directory):
             raise UnknownRun(f"There is no run named {name!r}.")
         return directory
 
-    def _look(self, patience_s: float | None) -> dict[str, Path]:
+    def _search_runs(self, timeout_s: float | None) -> dict[str, Path]:
         with self._lock:
-            if not (self._search and self._search.is_alive()) and time.monotonic() >= self._rest_until:
+            if not (self._search and self._search.is_alive()) and time.monotonic() >= self._next_search_at:
                 self._search = threading.Thread(target=self._walk, name="deepseed-find-runs", daemon=True)
                 self._search.start()
             search = self._search
         if search:
-            search.join(patience_s)
+            search.join(timeout_s)
         return self._found
 
     def _walk(self) -> None:
@@ -115,9 +115,9 @@ class RunLibrary:
                 name = str(PurePosixPath(prefix, directory.relative_to(root).as_posix()))
                 found[f"{name} ({root})" if name in found else name] = directory
         self._found = found
-        took = time.monotonic() - began
-        if took > _PATIENCE_S:
-            self._rest_until = time.monotonic() + _REST * took
+        elapsed = time.monotonic() - began
+        if elapsed > _SEARCH_TIMEOUT_S:
+            self._next_search_at = time.monotonic() + _SEARCH_BACKOFF_FACTOR * elapsed
 
 
 def _segments(directory: Path) -> list[Path]:
@@ -127,12 +127,12 @@ def _segments(directory: Path) -> list[Path]:
         return []
 
 
-def _started(directory: Path) -> float:
+def _start_time(directory: Path) -> float:
     try:
         path = _segments(directory)[-1]
         written = path.stat().st_mtime
         with path.open("rb") as file:
-            header = file.readline(_LONGEST_HEADER)
+            header = file.readline(_MAX_HEADER_BYTES)
     except (OSError, IndexError):
         return 0.0
     try:

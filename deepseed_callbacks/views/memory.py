@@ -9,8 +9,9 @@ import numpy as np
 
 from ..runs.downsample import keep_indices
 from ..runs.history import Floats, History, Steps
-from .chart import OVER_STEPS, Chart, Choices, choose_step
+from .chart import STEP_AXIS_META, Chart, Choices, choose_step
 from .labels import (
+    axis_range,
     byte_unit,
     escape,
     format_bytes,
@@ -20,13 +21,12 @@ from .labels import (
     layer_height,
     layer_labels,
     numbers,
-    span,
     step_axis,
 )
 from .layers import metric_heatmap
-from .lines import breaks, line
-from .readings import layer_table, meta_section, partial_notes, rank_note, stated_reason, visible, why_missing
-from .stack import Band, aligned, bands
+from .lines import line, non_finite_markers
+from .readings import layer_table, meta_section, partial_notes, rank_note, stated_reason, visible_slice, why_missing
+from .stacked_area import Band, align_series, stacked_traces
 from .theme import Theme
 
 STACK = {
@@ -42,7 +42,7 @@ _LINES = {
     "memory/peak_since_start_bytes": ("Peak since start", "dot"),
     "memory/offloaded_bytes": ("Offloaded to host", "dashdot"),
 }
-_MOST_HEADROOM = 4  # a capacity more than this many times the data is stated, and not drawn to scale
+_MAX_CAPACITY_RATIO = 4  # a capacity more than this many times the data is stated, and not drawn to scale
 
 
 def memory_stack(history: History, choices: Choices) -> Chart:
@@ -51,45 +51,49 @@ def memory_stack(history: History, choices: Choices) -> Chart:
     found = {key: history.scalars[key].arrays() for key in [*STACK, *_LINES] if history.scalars.get(key)}
     if not found:
         return Chart(title, missing=why_missing(history, *STACK))
-    for key, (at, values) in found.items():
-        shown = visible(at, choices.window)
-        found[key] = at[shown], values[shown]
-    steps, parts = aligned({key: found[key] for key in STACK if key in found})
+    for key, (series_steps, values) in found.items():
+        shown = visible_slice(series_steps, choices.window)
+        found[key] = series_steps[shown], values[shown]
+    steps, parts = align_series({key: found[key] for key in STACK if key in found})
     total = sum((np.nan_to_num(values) for values in parts.values()), np.zeros(len(steps)))
     notes = _stack_notes(history, parts) + rank_note(history)
 
     top = max([largest(total), *(largest(found[key][1]) for key in _LINES if key in found)])
-    capacity, holder = _capacity(history)
-    to_scale = capacity is not None and capacity <= _MOST_HEADROOM * top
+    capacity, capacity_label = _capacity(history)
+    to_scale = capacity is not None and capacity <= _MAX_CAPACITY_RATIO * top
     ceiling = max(top, capacity) if capacity and to_scale else top
     unit, size = byte_unit(ceiling)
 
-    data = _bands(choices, steps, parts, total, size) if parts else []
+    data = _category_traces(choices, steps, parts, total, size) if parts else []
     for key, (name, dash) in _LINES.items():
         if key in found and found[key][1].any():
-            at, values = found[key]
-            trace = line(at, values / size, name, theme.text, width=1.3, dash=dash)
-            sizes = _sizes(values[np.searchsorted(at, trace["x"])])
+            series_steps, values = found[key]
+            trace = line(series_steps, values / size, name, theme.text, width=1.3, dash=dash)
+            sizes = _format_sizes(values[np.searchsorted(series_steps, trace["x"])])
             data.append(trace | {"customdata": sizes, "hovertemplate": "%{customdata}"})
-    first, last = min(at[0] for at, _ in found.values()), max(at[-1] for at, _ in found.values())
+    first, last = (
+        min(series_steps[0] for series_steps, _ in found.values()),
+        max(series_steps[-1] for series_steps, _ in found.values()),
+    )
     layout = theme.layout(
         380,
-        xaxis=step_axis(theme, first, last) | (span(first - 1, last + 1) if first == last else span(first, last)),
-        yaxis=theme.axis(f"Memory ({unit})", **span(0, 1.14 * (ceiling or 1) / size)),
+        xaxis=step_axis(theme, first, last)
+        | (axis_range(first - 1, last + 1) if first == last else axis_range(first, last)),
+        yaxis=theme.axis(f"Memory ({unit})", **axis_range(0, 1.14 * (ceiling or 1) / size)),
         hovermode="x unified",
         barmode="stack",
         showlegend=True,
-        meta=OVER_STEPS,
-    ) | breaks(theme, [at[~np.isfinite(values)] for at, values in found.values()])
+        meta=STEP_AXIS_META,
+    ) | non_finite_markers(theme, [series_steps[~np.isfinite(values)] for series_steps, values in found.values()])
     if capacity is None:
         notes.append("The run does not record the device's capacity.")
     else:
-        words = f"{holder}: {format_bytes(capacity)}"
+        text = f"{capacity_label}: {format_bytes(capacity)}"
         if parts:
-            words += (
+            text += (
                 f" · the stack peaks at {format_bytes(total.max())} ({format_number(100 * total.max() / capacity)}%)"
             )
-        _show_capacity(layout, theme, words, capacity / size if to_scale else None)
+        _show_capacity(layout, theme, text, capacity / size if to_scale else None)
     return Chart(title, subtitle, {"data": data, "layout": layout}, notes=notes)
 
 
@@ -106,7 +110,7 @@ def activations_by_layer(history: History, choices: Choices) -> Chart:
         "orientation": "h",
         "y": layer_labels(table.layers),
         "x": numbers(values / size),
-        "customdata": _sizes(values),
+        "customdata": _format_sizes(values),
         "marker": {"color": category_colour(theme, "memory/activations_bytes"), "line": {"width": 0}},
         "hovertemplate": "<b>%{customdata}</b><br>%{y}<extra></extra>",
     }
@@ -142,7 +146,7 @@ def _stack_notes(history: History, parts: dict[str, Floats]) -> list[str]:
     return [note.strip() for note in notes]
 
 
-def _bands(
+def _category_traces(
     choices: Choices, steps: Steps, parts: dict[str, Floats], total: Floats, size: float
 ) -> list[dict[str, Any]]:
     limit = choices.points // (len(parts) + 1)
@@ -150,7 +154,7 @@ def _bands(
     # With their neighbours, or a one-step spike would be drawn as a broad hill.
     kept = np.unique(np.clip([kept - 1, kept, kept + 1], 0, len(steps) - 1))
     stack = [Band(STACK[key], category_colour(choices.theme, key), values[kept]) for key, values in parts.items()]
-    return bands(choices.theme, steps[kept], stack, size, format_bytes)
+    return stacked_traces(choices.theme, steps[kept], stack, size, format_bytes)
 
 
 def _capacity(history: History) -> tuple[float | None, str]:
@@ -164,18 +168,18 @@ def _capacity(history: History) -> tuple[float | None, str]:
     return capacity, f"Capacity of {hardware.get('name') or 'the device'}"
 
 
-def _show_capacity(layout: dict[str, Any], theme: Theme, words: str, height: float | None) -> None:
+def _show_capacity(layout: dict[str, Any], theme: Theme, text: str, height: float | None) -> None:
     label = {"xref": "paper", "x": 1, "xanchor": "right", "showarrow": False, "bgcolor": theme.surface}
     if height is None:
-        layout["annotations"] = [label | {"text": f"↑ {escape(words)}", "yref": "paper", "y": 1, "yanchor": "top"}]
+        layout["annotations"] = [label | {"text": f"↑ {escape(text)}", "yref": "paper", "y": 1, "yanchor": "top"}]
         return
-    layout["annotations"] = [label | {"text": escape(words), "y": height, "yanchor": "bottom", "yshift": 3}]
-    pen = {"color": theme.series[5], "width": 2, "dash": "longdash"}
-    rule = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": height, "y1": height, "line": pen}
-    layout["shapes"] = [*layout.get("shapes", ()), rule]
+    layout["annotations"] = [label | {"text": escape(text), "y": height, "yanchor": "bottom", "yshift": 3}]
+    line_style = {"color": theme.series[5], "width": 2, "dash": "longdash"}
+    capacity_line = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": height, "y1": height, "line": line_style}
+    layout["shapes"] = [*layout.get("shapes", ()), capacity_line]
 
 
-def _sizes(values: Floats) -> list[str]:
+def _format_sizes(values: Floats) -> list[str]:
     return [format_bytes(value) if math.isfinite(value) else "not measured" for value in values.tolist()]
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..runs.history import History
 from ..runs.locate import open_run, run_name
-from .report import report_page
+from .html_report import report_page
 from .summary import summary_lines
 
 
@@ -25,10 +25,10 @@ def inline(directory: Path) -> str:
 def inline_history(name: str, history: History) -> str:
     # In a frame, so that neither page's styles and scripts reach the other's. A viewer that strips frames, such as
     # GitHub's or that of an untrusted notebook, still shows the words.
-    page, words = html.escape(report_page({name: history})), "\n".join(summary_lines(history, time.time()))
+    page, text = html.escape(report_page({name: history})), "\n".join(summary_lines(history, time.time()))
     return (
         f'<div><iframe title="DeepSeed" sandbox="allow-scripts allow-downloads" srcdoc="{page}" '
         'style="width:100%;height:820px;border:1px solid #8884;border-radius:8px;box-sizing:border-box"></iframe>'
         f'<details><summary>{html.escape(name)}, as text</summary><pre style="white-space:pre-wrap">'
-        f"{html.escape(words)}</pre></details></div>"
+        f"{html.escape(text)}</pre></details></div>"
     )

@@ -9,20 +9,20 @@ import numpy as np
 
 from ..runs.history import History
 from ..runs.status import Status, last_values, latest
+from .alert_markers import alert_heading, alert_sentence
 from .labels import format_bytes, format_count, format_duration, format_ms, format_number, largest, sentence
-from .marks import alert_place, alert_words
 from .smoothing import ema
 
-_MOST_FINDINGS = 100
-_MOST_HEADLINES = 6
-_RECENT = 100  # values
+_MAX_FINDINGS = 100
+_MAX_HEADLINES = 6
+_RECENT_VALUES = 100  # values
 
 
 def overview(history: History, status: Status) -> dict[str, Any]:
     findings = [
-        {"severity": alert.severity, "step": alert.step, "place": f"{alert_place(alert)}:"}
-        | {"message": alert_words(alert), "hint": alert.hint}
-        for alert in status.findings[:_MOST_FINDINGS]
+        {"severity": alert.severity, "step": alert.step, "place": f"{alert_heading(alert)}:"}
+        | {"message": alert_sentence(alert), "hint": alert.hint}
+        for alert in status.findings[:_MAX_FINDINGS]
     ]
     return {
         "step": status.step,
@@ -53,8 +53,8 @@ def health(status: Status) -> dict[str, Any]:
         level, title = "info", "No steps yet"
     elif not status.findings:
         lines.append(f"No alert was raised up to step {status.step:,}.")
-    if len(status.findings) > _MOST_FINDINGS:
-        lines.append(f"The gravest {_MOST_FINDINGS} of {len(status.findings):,} findings.")
+    if len(status.findings) > _MAX_FINDINGS:
+        lines.append(f"The gravest {_MAX_FINDINGS} of {len(status.findings):,} findings.")
     return {"level": level, "title": title, "lines": lines}
 
 
@@ -94,13 +94,13 @@ def _time_left(history: History, status: Status) -> str:
     if not (verb and isinstance(started, int | float) and len(times) and 0 <= times[-1] - started < np.inf):
         return verb
     resumed = history.meta.get("first_step") not in (None, 1)
-    took = format_duration(times[-1] - started)
-    return f"{verb} {took} after resuming" if resumed else f"{verb} after {took}"
+    elapsed = format_duration(times[-1] - started)
+    return f"{verb} {elapsed} after resuming" if resumed else f"{verb} after {elapsed}"
 
 
 def recent(history: History, key: str) -> float | None:
     """The median of a scalar's last finite values."""
-    values = last_values(history, key, _RECENT)
+    values = last_values(history, key, _RECENT_VALUES)
     return float(np.median(values[np.isfinite(values)])) if np.isfinite(values).any() else None
 
 
@@ -145,4 +145,4 @@ def headlines(history: History, status: Status) -> list[dict[str, str]]:
         tiles.append(("GPU utilization", f"{busy:.0f}%", "recent median"))
     if (norm := latest(history, "train/grad_norm")) is not None:
         tiles.append(("Gradient norm", format_number(norm), "before clipping"))
-    return [{"label": label, "value": value, "detail": detail} for label, value, detail in tiles[:_MOST_HEADLINES]]
+    return [{"label": label, "value": value, "detail": detail} for label, value, detail in tiles[:_MAX_HEADLINES]]

@@ -11,11 +11,11 @@ from typing import Any
 from ..runs.history import History
 from ..runs.status import status_of
 from . import experts, gates, layers, memory, prediction, ranks, speed, system, training
+from .alert_markers import mark_alerts
 from .chart import Chart, Choices, as_card
-from .comparison import what_changed
-from .marks import mark_alerts
+from .comparison import comparison_table
 from .overview import overview
-from .plot import runs_shown
+from .plot import plotted_runs
 from .summary import summarize
 
 ChartFunction = Callable[[History, Choices], Chart]
@@ -79,7 +79,7 @@ def draw_page(view: View, history: History, choices: Choices, now: float, only: 
     page: dict[str, Any] = {"summary": summarize(history, now), "charts": charts}
     if view.has_overview:
         page["overview"] = overview(history, status_of(history, now))
-        page["comparison"] = what_changed(runs_shown(history, choices)) if len(choices.runs) > 1 else None
+        page["comparison"] = comparison_table(plotted_runs(history, choices)) if len(choices.runs) > 1 else None
     return page
 
 
@@ -93,11 +93,11 @@ def draw_view(view: View, history: History, choices: Choices, only: Collection[s
         ]
         for row in view.rows
     ]
-    cards = [card for row in rows for card in row] if only else _empty_last(view, rows)
+    cards = [card for row in rows for card in row] if only else _move_empty_rows_last(view, rows)
     return [as_card(name, chart, wide) for name, wide, chart in cards]
 
 
-def _empty_last(view: View, rows: list[list[_Card]]) -> list[_Card]:
+def _move_empty_rows_last(view: View, rows: list[list[_Card]]) -> list[_Card]:
     """Rows with nothing to draw go last, and many that lack data for one reason give it once."""
     cards: list[_Card] = []
     empty: dict[frozenset[str | None], list[_Card]] = defaultdict(list)
@@ -121,8 +121,8 @@ def draw_chart(function: ChartFunction, history: History, choices: Choices) -> C
         chart = function(history, choices)
         if chart.figure is None:
             return chart
-        own = [name for name, run in choices.runs.items() if run is history and len(choices.runs) > 1]
-        notes = [*chart.notes, f"Of {own[0]} alone."] if own and not chart.compares else chart.notes
+        own_names = [name for name, run in choices.runs.items() if run is history and len(choices.runs) > 1]
+        notes = [*chart.notes, f"Of {own_names[0]} alone."] if own_names and not chart.compares else chart.notes
         return replace(
             chart, figure=mark_alerts(chart.figure, history.alerts, choices.theme, choices.window), notes=notes
         )

@@ -18,24 +18,24 @@ from .labels import byte_unit, format_bytes, largest, layer_axis, layer_height, 
 from .memory import STACK, category_colour
 from .readings import LayerTable, grid_table, meta_section, stated_reason, why_missing
 
-_MOST_ROWS = 128  # so that a row is several pixels tall
-_MOST_BARS = 16
-_PARTS = STACK | {"memory/offloaded_bytes": "Offloaded to host"}
+_MAX_ROWS = 128  # so that a row is several pixels tall
+_MAX_BARS = 16
+_CATEGORIES = STACK | {"memory/offloaded_bytes": "Offloaded to host"}
 _THEORY = "Theory"
 
 
 def rank_heatmap(history: History, choices: Choices) -> Chart:
-    title, order = "Ranks", {key: at for at, key in enumerate(CATALOGUE)}
+    title, order = "Ranks", {key: index for index, key in enumerate(CATALOGUE)}
     keys = sorted(history.ranks, key=lambda key: (not key.startswith("time/"), order.get(key, len(order))))
     key = choices.key if choices.key in keys else keys[0] if keys else "time/step_ms"
     table = grid_table(history.ranks.get(key), choices.window)
     if table is None:
-        alone = meta_section(history, "hardware").get("world_size") == 1 and len(history.times)
-        reason = "This run has one process." if alone else why_missing(history, "per-rank values")
+        single_process = meta_section(history, "hardware").get("world_size") == 1 and len(history.times)
+        reason = "This run has one process." if single_process else why_missing(history, "per-rank values")
         return Chart(title, "Each rank's times, memory and loss, side by side.", missing=reason)
-    notes = _standing_out(table)
+    notes = _outlier_rank_note(table)
     ranks = np.array(table.layers, dtype=np.int64)
-    rows = pool_rows(ranks, table.values.T, table.measured.T, _MOST_ROWS)
+    rows = pool_rows(ranks, table.values.T, table.measured.T, _MAX_ROWS)
     spans = zip(rows.first_steps, rows.last_steps, strict=True)
     names = [f"Rank {first}" if first == last else f"Ranks {first}–{last}" for first, last in spans]
     if len(names) < len(ranks):
@@ -49,7 +49,7 @@ def rank_heatmap(history: History, choices: Choices) -> Chart:
     return replace(chart, notes=[*notes, *chart.notes], controls=[menu])
 
 
-def _standing_out(table: LayerTable) -> list[str]:
+def _outlier_rank_note(table: LayerTable) -> list[str]:
     """Names the rank with the highest mean, which a row of several ranks cannot."""
     finite = np.isfinite(table.values)
     means = np.sum(table.values, axis=0, where=finite) / np.where(finite.any(axis=0), finite.sum(axis=0), np.nan)
@@ -64,38 +64,40 @@ def _standing_out(table: LayerTable) -> list[str]:
 
 def memory_by_rank(history: History, choices: Choices) -> Chart:
     theme, sharding = choices.theme, meta_section(history, "sharding")
-    tables = {key: table for key in _PARTS if (table := _memory_table(history, key))}
-    title = f"{_scheme(sharding)} memory by rank" if sharding else "Memory breakdown"
+    tables = {key: table for key in _CATEGORIES if (table := _memory_table(history, key))}
+    title = f"{_sharding_name(sharding)} memory by rank" if sharding else "Memory breakdown"
     if not tables:
         return Chart(title, missing=why_missing(history, *STACK))
     steps = np.unique(np.concatenate([table.steps for table in tables.values()]))
     step, slider = choose_step(steps.tolist(), choices.step)
-    held: dict[str, dict[str, float]] = {}  # bar → key → bytes
+    bytes_by_rank: dict[str, dict[str, float]] = {}  # bar → key → bytes
     for key, table in tables.items():
         for row in table.values[table.steps == step]:
             for rank, size in zip(table.layers, row.tolist(), strict=True):
                 if math.isfinite(size):
-                    held.setdefault(rank, {})[key] = size
-    by_size = sorted(held, key=lambda rank: -sum(held[rank].values()))
+                    bytes_by_rank.setdefault(rank, {})[key] = size
+    by_size = sorted(bytes_by_rank, key=lambda rank: -sum(bytes_by_rank[rank].values()))
     if not by_size:
         return Chart(title, missing="No rank measured its memory at this step.", controls=[slider])
-    shown = {*by_size[: _MOST_BARS - 1], by_size[-1]}
-    bars = {f"Rank {rank}": held[rank] for rank in sorted(shown, key=int)}
+    shown = {*by_size[: _MAX_BARS - 1], by_size[-1]}
+    bars = {f"Rank {rank}": bytes_by_rank[rank] for rank in sorted(shown, key=int)}
     notes = (
-        [f"The {len(shown) - 1} fullest of {len(held):,} ranks, and the emptiest."] if len(shown) < len(held) else []
+        [f"The {len(shown) - 1} fullest of {len(bytes_by_rank):,} ranks, and the emptiest."]
+        if len(shown) < len(bytes_by_rank)
+        else []
     )
     world = meta_section(history, "hardware").get("world_size")
-    if isinstance(world, int) and len(held) < world:
-        notes.append(f"Not reported at this step: {world - len(held):,} of {world:,} ranks.")
+    if isinstance(world, int) and len(bytes_by_rank) < world:
+        notes.append(f"Not reported at this step: {world - len(bytes_by_rank):,} of {world:,} ranks.")
     if sharding:
-        notes += [f"{name}: {reason}" for key, name in _PARTS.items() if (reason := stated_reason(history, key))]
-    if theory := _theory(sharding):
+        notes += [f"{name}: {reason}" for key, name in _CATEGORIES.items() if (reason := stated_reason(history, key))]
+    if theory := _theoretical_bytes(sharding):
         bars[_THEORY] = theory
-        notes += _against_theory(by_size[0], held[by_size[0]], theory)
+        notes += _theory_note(by_size[0], bytes_by_rank[by_size[0]], theory)
 
     unit, size = byte_unit(max(sum(parts.values()) for parts in bars.values()))
     data = []
-    for key, name in _PARTS.items():
+    for key, name in _CATEGORIES.items():
         values = np.array([parts.get(key, np.nan) for parts in bars.values()])
         if largest(values):
             pattern = {
@@ -140,21 +142,21 @@ def _memory_table(history: History, key: str) -> LayerTable | None:
     return LayerTable(steps, ["0"], values[:, None], np.ones((len(steps), 1), dtype=bool))
 
 
-def _scheme(sharding: Mapping[str, Any]) -> str:
+def _sharding_name(sharding: Mapping[str, Any]) -> str:
     kind = str(sharding.get("kind", "Sharded"))
     name = f"ZeRO-{sharding.get('stage', '?')}" if kind == "ZeRO" else kind
     return f"{name} with offload:" if sharding.get("offload") else name
 
 
-def _theory(sharding: Mapping[str, Any]) -> dict[str, float]:
+def _theoretical_bytes(sharding: Mapping[str, Any]) -> dict[str, float]:
     given = sharding.get("theory")
     sizes = {f"memory/{key}": size for key, size in given.items()} if isinstance(given, Mapping) else {}
-    return {key: sizes[key] for key in _PARTS if isinstance(sizes.get(key), int | float)}
+    return {key: sizes[key] for key in _CATEGORIES if isinstance(sizes.get(key), int | float)}
 
 
-def _against_theory(rank: str, measured: Mapping[str, float], theory: Mapping[str, float]) -> list[str]:
+def _theory_note(rank: str, measured: Mapping[str, float], theory: Mapping[str, float]) -> list[str]:
     pairs = [
-        f"{_PARTS[key].lower()} {format_bytes(measured[key])} (theory {format_bytes(size)})"
+        f"{_CATEGORIES[key].lower()} {format_bytes(measured[key])} (theory {format_bytes(size)})"
         for key, size in theory.items()
         if key in measured
     ]

@@ -26,7 +26,7 @@ class LayerTable:
     measured: Mask  # tells a measured NaN from an absent value
 
 
-def visible(steps: Steps, window: Window) -> slice:
+def visible_slice(steps: Steps, window: Window) -> slice:
     """The steps in a zoom and one on either side, so that a line reaches the edges and never lacks a point."""
     if window is None:
         return slice(0, len(steps))
@@ -47,12 +47,12 @@ def grid_table(grid: Grid | None, window: Window = None) -> LayerTable | None:
         return None
     measured = ~np.isnan(values)
     column = {label: index for index, label in enumerate(labels)}
-    for step, broken in grid.measured_nan.items():
-        measured[np.searchsorted(steps, step), [column[label] for label in broken]] = True
+    for step, nan_labels in grid.measured_nan.items():
+        measured[np.searchsorted(steps, step), [column[label] for label in nan_labels]] = True
     rows: Any = slice(None)
     if window:
         rows = np.flatnonzero(measured.any(axis=1))
-        rows = rows[visible(steps[rows], window)]
+        rows = rows[visible_slice(steps[rows], window)]
     return LayerTable(steps[rows], [str(label) for label in labels], values[rows], measured[rows])
 
 
@@ -67,7 +67,7 @@ def model_name(history: History) -> str:
     return str(model.get("name") or "").rstrip("/").rpartition("/")[2] or str(model.get("class") or "")
 
 
-def of_model(title: str, history: History, choices: Choices) -> str:
+def title_with_model(title: str, history: History, choices: Choices) -> str:
     """The title with the model's name, unless the runs on show are of different models."""
     names = {model_name(run) for run in (history, *choices.runs.values())}
     return f"{title} · {name}" if len(names) == 1 and (name := names.pop()) else title

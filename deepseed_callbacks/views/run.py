@@ -49,18 +49,18 @@ class Run:
         steps, _ = self._history.times.arrays()
         columns = {}
         for key, series in self._history.scalars.items():
-            at, values = series.arrays()
-            columns[key] = pd.Series(values, index=at)
+            series_steps, values = series.arrays()
+            columns[key] = pd.Series(values, index=series_steps)
         return pd.DataFrame(columns, index=pd.Index(steps, name="step"))
 
     def layers(self, metric: str) -> pd.DataFrame:
         """One row per deep step and one column per layer, in model order. Empty if it was never measured."""
-        _check(metric, [*keys_of("layer"), *self._history.layers], "per-layer metric")
+        _check_key(metric, [*keys_of("layer"), *self._history.layers], "per-layer metric")
         return _table(self._history.layers.get(metric, Grid()), "layer")
 
     def bins(self, metric: str) -> pd.DataFrame:
         """One row per (step, layer) and one column per bin."""
-        _check(metric, [*keys_of("bins"), *self._history.bins], "binned metric")
+        _check_key(metric, [*keys_of("bins"), *self._history.bins], "binned metric")
         by_step = self._history.bins.get(metric, Bins())
         rows = {(step, layer): row for step in sorted(by_step) for layer, row in by_step[step].items()}
         index = pd.MultiIndex.from_tuples(list(rows), names=["step", "layer"])
@@ -68,7 +68,7 @@ class Run:
 
     def ranks(self, key: str) -> pd.DataFrame:
         """One row per step and one column per rank. A single process is rank 0."""
-        _check(key, [*keys_of("scalar"), *self._history.scalars, *self._history.ranks], "scalar")
+        _check_key(key, [*keys_of("scalar"), *self._history.scalars, *self._history.ranks], "scalar")
         if key not in self._history.ranks and key in self._history.scalars and self._is_single_process():
             steps, values = self._history.scalars[key].arrays()
             return pd.DataFrame(values, index=pd.Index(steps, name="step"), columns=pd.Index([0], name="rank"))
@@ -78,7 +78,7 @@ class Run:
         return bool(self.meta.get("hardware", {}).get("world_size", 1) == 1)
 
 
-def _check(key: str, known: Iterable[str], what: str) -> None:
+def _check_key(key: str, known: Iterable[str], what: str) -> None:
     if key not in known:
         raise KeyError(f"{key!r} is not a {what}. {suggest(str(key), known)}")
 

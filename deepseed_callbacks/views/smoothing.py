@@ -7,13 +7,13 @@ import numpy as np
 from ..runs.history import Floats
 
 EMA_ALPHA = 0.1
-_EMA_REACH = 400  # values; an older one's weight is under 1e-19
+_EMA_WINDOW = 400  # values; an older one's weight is under 1e-19
 
 
 def ema(values: Floats) -> Floats:
     """``y[0] = x[0]``, then ``y[n] = α x[n] + (1 − α) y[n − 1]``, as a convolution so that numpy does the loop."""
-    weights = EMA_ALPHA * (1 - EMA_ALPHA) ** np.arange(_EMA_REACH)
-    return np.convolve(np.pad(values, (_EMA_REACH - 1, 0), mode="edge"), weights, mode="valid")
+    weights = EMA_ALPHA * (1 - EMA_ALPHA) ** np.arange(_EMA_WINDOW)
+    return np.convolve(np.pad(values, (_EMA_WINDOW - 1, 0), mode="edge"), weights, mode="valid")
 
 
 def moving_average(values: Floats, width: int) -> Floats:

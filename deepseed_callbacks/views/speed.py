@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from ..runs.history import Floats, History, Steps
-from .chart import OVER_STEPS, Chart, Choices
-from .labels import format_ms, largest, numbers, span, step_axis
+from .chart import STEP_AXIS_META, Chart, Choices
+from .labels import axis_range, format_ms, largest, numbers, step_axis
 from .lines import line
-from .plot import Plot, runs_shown
-from .readings import of_model, rank_note, stated_reason, visible, why_missing
+from .plot import Plot, plotted_runs
+from .readings import rank_note, stated_reason, title_with_model, visible_slice, why_missing
 from .smoothing import moving_average
-from .stack import Band, aligned, bands
+from .stacked_area import Band, align_series, stacked_traces
 
 _PHASES = {
     "time/data_ms": "Data",
@@ -23,7 +23,7 @@ _PHASES = {
     "time/optimizer_ms": "Optimizer",
     "time/other_ms": "Other",
 }
-_BINS = 50
+_MAX_BINS = 50
 _BIN_HOVER = "<b>%{y:.2~%}</b> of steps<br>%{customdata[0]:,.4~r} to %{customdata[1]:,.4~r} ms<extra></extra>"
 
 
@@ -31,7 +31,7 @@ def throughput(history: History, choices: Choices) -> Chart:
     plot = Plot(history, choices)
     known = plot.keys()
     unit = "samples" if "throughput/samples_per_s" in known and "throughput/tokens_per_s" not in known else "tokens"
-    longest = max(len(run.history.times) for run in runs_shown(history, choices))
+    longest = max(len(run.history.times) for run in plotted_runs(history, choices))
     width = 10 if longest < 2000 else 100 if longest < 50_000 else 1000
     smooth = (f"Mean of the last {width:,} steps", partial(moving_average, width=width))
     plot.panel(f"{unit.capitalize()} per second", "%{y:,.5~r}", rangemode="tozero", tickformat=",~r")
@@ -40,63 +40,67 @@ def throughput(history: History, choices: Choices) -> Chart:
 
 
 def step_time(history: History, choices: Choices) -> Chart:
-    title, theme = of_model("Step time", history, choices), choices.theme
+    title, theme = title_with_model("Step time", history, choices), choices.theme
     keys = [key for key in (*_PHASES, "time/step_ms", "time/comm_ms") if history.scalars.get(key)]
     if not set(keys) & set(_PHASES):
-        return _unsplit(title, f"Not split into phases. {why_missing(history, *_PHASES)}", history, choices)
-    steps, parts = aligned({key: history.scalars[key].arrays() for key in keys})
-    shown, whole = visible(steps, choices.window), parts.get("time/step_ms", np.full(len(steps), np.nan))
-    steps, whole = steps[shown], whole[shown]
+        return _step_time_without_phases(
+            title, f"Not split into phases. {why_missing(history, *_PHASES)}", history, choices
+        )
+    steps, parts = align_series({key: history.scalars[key].arrays() for key in keys})
+    shown, step_ms = visible_slice(steps, choices.window), parts.get("time/step_ms", np.full(len(steps), np.nan))
+    steps, step_ms = steps[shown], step_ms[shown]
     parts = {key: values[shown] for key, values in parts.items()}
     if "time/backward_ms" in parts and np.isnan(parts["time/backward_ms"]).all():
-        return _unsplit(title, "No step in the zoom was split into phases.", history, choices)
-    heads = _keep_samples(history, steps, parts)
-    stretches = len(heads) if len(heads) <= choices.points * 2 // 3 else choices.points // 3
-    starts = heads[np.arange(stretches) * len(heads) // stretches]
-    at = steps[starts] if stretches == len(steps) else _centres(steps, starts)
-    means = {key: _means(values, starts) for key, values in parts.items()}
+        return _step_time_without_phases(title, "No step in the zoom was split into phases.", history, choices)
+    candidate_starts = _select_sampled_steps(history, steps, parts)
+    buckets = len(candidate_starts) if len(candidate_starts) <= choices.points * 2 // 3 else choices.points // 3
+    starts = candidate_starts[np.arange(buckets) * len(candidate_starts) // buckets]
+    x_steps = steps[starts] if buckets == len(steps) else _bucket_centres(steps, starts)
+    means = {key: _bucket_means(values, starts) for key, values in parts.items()}
 
     colours = dict(zip(_PHASES, (*(theme.series[hue] for hue in (1, 0, 2, 3)), theme.zero), strict=True))
     stack = [Band(name, colours[key], means[key]) for key, name in _PHASES.items() if key in means]
-    data = bands(theme, at, stack, 1.0, format_ms)
+    data = stacked_traces(theme, x_steps, stack, 1.0, format_ms)
     notes = [
         f"{name}: not measured. {stated_reason(history, key) or ''}"
         for key, name in _PHASES.items()
         if key not in parts
     ]
     hover = {"hovertemplate": "%{y:,.4~r} ms"}
-    if stretches < len(steps) and "time/step_ms" in parts:
-        slowest = starts + [np.nan_to_num(stretch).argmax() for stretch in np.split(whole, starts[1:])]
+    if buckets < len(steps) and "time/step_ms" in parts:
+        slowest = starts + [np.nan_to_num(bucket).argmax() for bucket in np.split(step_ms, starts[1:])]
         data.append(
-            line(steps[slowest], whole[slowest], "Slowest step", theme.muted, limit=choices.points, width=1) | hover
+            line(steps[slowest], step_ms[slowest], "Slowest step", theme.muted, limit=choices.points, width=1) | hover
         )
-    if len(heads) < len(steps):
-        notes.append(f"Steps are short, so the bands come from {len(heads):,} of {len(steps):,}; the line, from all.")
-    elif stretches < len(steps) and "time/step_ms" in parts:
-        each = round(len(steps) / stretches)
+    if len(candidate_starts) < len(steps):
+        notes.append(
+            f"Steps are short, so the bands come from {len(candidate_starts):,} of {len(steps):,}; the line, from all."
+        )
+    elif buckets < len(steps) and "time/step_ms" in parts:
+        each = round(len(steps) / buckets)
         notes.append(f"The bands are means of about {each:,} steps; the line is the slowest of them.")
     if "time/comm_ms" in means:
         name, comm = "Communication (overlaps them)", means["time/comm_ms"]
-        data.append(line(at, comm, name, theme.text, limit=choices.points, width=1.5, dash="dash") | hover)
+        data.append(line(x_steps, comm, name, theme.text, limit=choices.points, width=1.5, dash="dash") | hover)
     elif reason := stated_reason(history, "time/comm_ms"):
         notes.append(f"Communication: not measured. {reason}")
-    totals = whole[np.isfinite(whole)] if largest(whole) else np.nansum([band.values for band in stack], axis=0)
+    totals = step_ms[np.isfinite(step_ms)] if largest(step_ms) else np.nansum([band.values for band in stack], axis=0)
     # A warm-up step or a stall can take a hundred times the rest, and would flatten them.
     top = min(largest(totals), 2.5 * np.quantile(totals, 0.95, method="lower") or np.inf) or 1
-    if over := int((whole > 1.08 * top).sum()):
-        worst = int(np.nanargmax(whole))
+    if over := int((step_ms > 1.08 * top).sum()):
+        peak = int(np.nanargmax(step_ms))
         notes.append(
-            f"Off the top: {over:,} of {len(steps):,} steps, up to {format_ms(whole[worst])} at step {steps[worst]:,}."
+            f"Off the top: {over:,} of {len(steps):,} steps, up to {format_ms(step_ms[peak])} at step {steps[peak]:,}."
         )
     first, last = (steps[0] - 1, steps[0] + 1) if len(steps) == 1 else (steps[0], steps[-1])
     layout = theme.layout(
         340,
-        xaxis=step_axis(theme, first, last) | span(first, last),
-        yaxis=theme.axis("Time (ms)", tickformat=",~r", **span(0, 1.08 * top)),
+        xaxis=step_axis(theme, first, last) | axis_range(first, last),
+        yaxis=theme.axis("Time (ms)", tickformat=",~r", **axis_range(0, 1.08 * top)),
         hovermode="x unified",
         barmode="stack",
         showlegend=True,
-        meta=OVER_STEPS,
+        meta=STEP_AXIS_META,
     )
     lengths = np.diff(starts, append=len(steps))
     sums = {band.name: np.nansum(band.values * lengths) for band in stack}
@@ -110,30 +114,30 @@ def step_time(history: History, choices: Choices) -> Chart:
     )
 
 
-def _unsplit(title: str, why: str, history: History, choices: Choices) -> Chart:
+def _step_time_without_phases(title: str, why: str, history: History, choices: Choices) -> Chart:
     plot = Plot(history, choices).panel("Time (ms)", rangemode="tozero").add("time/step_ms", "Step")
     return plot.chart(title, notes=[why])
 
 
-def _keep_samples(history: History, steps: Steps, parts: dict[str, Floats]) -> Steps:
+def _select_sampled_steps(history: History, steps: Steps, parts: dict[str, Floats]) -> Steps:
     """The places at which a stretch of steps may begin, so that each holds one that was split into phases.
 
     Among light steps the deep ones are too many and too slow to be samples, so their phases are taken out of ``parts``.
     """
     keys = [key for key in _PHASES if key in parts and key != "time/data_ms"]
-    split = np.isfinite([parts[key] for key in keys]).any(axis=0) if keys else np.ones(len(steps), dtype=bool)
-    if not split.any() or (split.all() and 2 * len(steps) > steps[-1] - steps[0]):
+    has_phases = np.isfinite([parts[key] for key in keys]).any(axis=0) if keys else np.ones(len(steps), dtype=bool)
+    if not has_phases.any() or (has_phases.all() and 2 * len(steps) > steps[-1] - steps[0]):
         return np.arange(len(steps))
     if deep := history.scalars.get("memory/parameters_bytes"):
-        unfair = np.isin(steps, deep.arrays()[0]) & ~np.isin(steps + 1, steps[split])
-        if (split & ~unfair).any():
-            split &= ~unfair
-            parts.update({key: np.where(unfair, np.nan, parts[key]) for key in keys})
-    return np.append(0, np.flatnonzero(split)[1:])
+        unrepresentative = np.isin(steps, deep.arrays()[0]) & ~np.isin(steps + 1, steps[has_phases])
+        if (has_phases & ~unrepresentative).any():
+            has_phases &= ~unrepresentative
+            parts.update({key: np.where(unrepresentative, np.nan, parts[key]) for key in keys})
+    return np.append(0, np.flatnonzero(has_phases)[1:])
 
 
 def step_time_histogram(history: History, choices: Choices) -> Chart:
-    title, theme, runs = "Step-time distribution", choices.theme, runs_shown(history, choices)
+    title, theme, runs = "Step-time distribution", choices.theme, plotted_runs(history, choices)
     samples = [(run, times) for run in runs if len(times := _step_times(run.history, choices))]
     if not samples and history.scalars.get("time/step_ms"):
         return Chart(title, missing=f"No step{' in the zoom' if choices.window else ''} has a time.")
@@ -141,9 +145,9 @@ def step_time_histogram(history: History, choices: Choices) -> Chart:
         return Chart(title, missing=why_missing(history, "time/step_ms"))
     everything = np.concatenate([times for _, times in samples])
     # A warm-up step can take a hundred times the rest, and would squeeze them into one bar.
-    fence = max(2 * np.quantile(times, 0.95, method="lower") for _, times in samples)
-    inside = everything[everything <= fence] if fence > 0 else everything
-    edges = np.histogram_bin_edges(inside, min(_BINS, max(len(inside) // 4, 5)))
+    cutoff = max(2 * np.quantile(times, 0.95, method="lower") for _, times in samples)
+    inside = everything[everything <= cutoff] if cutoff > 0 else everything
+    edges = np.histogram_bin_edges(inside, min(_MAX_BINS, max(len(inside) // 4, 5)))
     data = []
     for run, times in samples:
         shape: dict[str, Any] = {"type": "bar", "marker": {"color": run.colour}}
@@ -182,13 +186,13 @@ def _step_times(history: History, choices: Choices) -> Floats:
     return times[(steps >= first) & (steps <= last) & np.isfinite(times)]
 
 
-def _centres(steps: Steps, starts: Steps) -> Steps:
+def _bucket_centres(steps: Steps, starts: Steps) -> Steps:
     """The middle step of each stretch, but the very ends for the outer two, so that the bands fill the axis."""
     centres = steps[(starts + np.append(starts[1:], len(steps)) - 1) // 2]
     centres[[0, -1]] = steps[[0, -1]]
     return centres
 
 
-def _means(values: Floats, starts: Steps) -> Floats:
+def _bucket_means(values: Floats, starts: Steps) -> Floats:
     counts = np.add.reduceat(np.isfinite(values), starts, dtype=np.int64)
     return np.add.reduceat(np.nan_to_num(values), starts) / np.where(counts, counts, np.nan)

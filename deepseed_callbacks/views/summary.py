@@ -10,7 +10,7 @@ from .labels import format_count
 from .overview import overview
 from .readings import meta_section
 
-_MOST_FINDINGS_IN_TEXT = 10
+_MAX_FINDINGS_IN_TEXT = 10
 
 
 def summarize(history: History, now: float) -> dict[str, Any]:
@@ -38,22 +38,22 @@ def summarize(history: History, now: float) -> dict[str, Any]:
 def summary_lines(history: History, now: float, with_headlines: bool = True) -> list[str]:
     """The first screen as plain text."""
     status = status_of(history, now)
-    summary, first = summarize(history, now), overview(history, status)
-    progress, findings = first["progress"], first["findings"]
+    summary, overview_data = summarize(history, now), overview(history, status)
+    progress, findings = overview_data["progress"], overview_data["findings"]
     lines = [
         " · ".join(f"{label}: {value}" for label, value in [("State", summary["state"]), *summary["facts"]] if value),
         " · ".join(filter(None, (progress["title"], progress["left"], progress["detail"]))),
         " · ".join(
-            f"{tile['label']}: {tile['value']} ({tile['detail']})" for tile in first["headlines"] if with_headlines
+            f"{tile['label']}: {tile['value']} ({tile['detail']})"
+            for tile in overview_data["headlines"]
+            if with_headlines
         ),
-        " ".join([f"{first['health']['title']}.", *first["health"]["lines"]]),
+        " ".join([f"{overview_data['health']['title']}.", *overview_data["health"]["lines"]]),
         *(
             "· Step {step:,}, {severity}. {place} {message} {hint}".format_map(found).strip()
-            for found in findings[:_MOST_FINDINGS_IN_TEXT]
+            for found in findings[:_MAX_FINDINGS_IN_TEXT]
         ),
-        f"· and {len(status.findings) - _MOST_FINDINGS_IN_TEXT:,} more"
-        if len(findings) > _MOST_FINDINGS_IN_TEXT
-        else "",
+        f"· and {len(status.findings) - _MAX_FINDINGS_IN_TEXT:,} more" if len(findings) > _MAX_FINDINGS_IN_TEXT else "",
         *summary["warnings"],
     ]
     return [line for line in lines if line]

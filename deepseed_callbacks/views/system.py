@@ -15,7 +15,7 @@ def gpu_utilization(history: History, choices: Choices) -> Chart:
     plot = Plot(history, choices).panel("Utilization (%)", "%{y:.0f}%", range=[0, 104])
     plot.add("gpu/utilization", "Utilization")
     return plot.chart(
-        _of_device("GPU utilization", history, plot),
+        _title_with_device("GPU utilization", history, plot),
         "Share of time that a kernel was running.",
         notes=rank_note(history),
     )
@@ -31,7 +31,7 @@ def gpu_memory(history: History, choices: Choices) -> Chart:
         hardware = meta_section(history, "hardware")
         capacity = hardware.get("memory_bytes") if hardware.get("device") != "cpu" else None
         subtitle = f"Out of {format_bytes(capacity)}." if isinstance(capacity, int) else "What the device holds."
-    return plot.chart(_of_device("GPU memory", history, plot), subtitle, notes=rank_note(history))
+    return plot.chart(_title_with_device("GPU memory", history, plot), subtitle, notes=rank_note(history))
 
 
 def system_health(history: History, choices: Choices) -> Chart:
@@ -45,12 +45,12 @@ def system_health(history: History, choices: Choices) -> Chart:
     notes = rank_note(history)
     if not history.scalars.get("gpu/temperature_c") and (reason := stated_reason(history, "gpu/temperature_c")):
         notes.append(f"No GPU temperature or power. {reason}")
-    if (series := history.scalars.get("gpu/throttled")) and (held := int((series.arrays()[1] > 0).sum())):
-        notes.append(f"The GPU was throttled at {held:,} of {len(series):,} readings.")
+    if (series := history.scalars.get("gpu/throttled")) and (throttled := int((series.arrays()[1] > 0).sum())):
+        notes.append(f"The GPU was throttled at {throttled:,} of {len(series):,} readings.")
     return plot.chart("System health", notes=notes)
 
 
-def _of_device(title: str, history: History, plot: Plot) -> str:
+def _title_with_device(title: str, history: History, plot: Plot) -> str:
     hardware = meta_section(history, "hardware")
     named = hardware.get("name") and hardware.get("device") != "cpu" and not plot.compares
     return f"{title} · {hardware['name']}" if named else title

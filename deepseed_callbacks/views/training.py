@@ -8,27 +8,27 @@ import numpy as np
 
 from ..runs.history import History
 from .chart import Chart, Choices
-from .plot import Plot, runs_shown
-from .readings import of_model, why_missing
+from .plot import Plot, plotted_runs
+from .readings import title_with_model, why_missing
 from .smoothing import EMA_ALPHA, ema
 
 _EMA = (f"EMA (α = {EMA_ALPHA})", ema)
-_MOST_PANELS = 8
+_MAX_PANELS = 8
 # What the Trainer reports about the evaluation itself, and not about the model.
-_BOOKKEEPING = ("runtime", "_per_second", "_time", "num_tokens", "/epoch")
+_EVAL_BOOKKEEPING_SUFFIXES = ("runtime", "_per_second", "_time", "num_tokens", "/epoch")
 
 
 def training_loss(history: History, choices: Choices) -> Chart:
-    plot = _panel_for(history, choices, "train/loss", "Loss", 100)
+    plot = _linear_or_log_panel(history, choices, "train/loss", "Loss", 100)
     plot.add("train/loss", "Each step", smooth=_EMA).add("eval/loss", "Validation", 1, points=True)
     subtitle = f"Each step is faint, its EMA (α = {EMA_ALPHA}) bold, and validation a diamond." if plot.compares else ""
-    return plot.chart(of_model("Training loss", history, choices), subtitle, height=320)
+    return plot.chart(title_with_model("Training loss", history, choices), subtitle, height=320)
 
 
 def evaluation(history: History, choices: Choices) -> Chart:
     """Scores between 0 and 1 share an axis. Any other metric has a panel to itself."""
-    title, plot = of_model("Evaluation", history, choices), Plot(history, choices)
-    keys = [key for key in plot.keys() if key.startswith("eval/") and not key.endswith(_BOOKKEEPING)]  # noqa: SIM118
+    title, plot = title_with_model("Evaluation", history, choices), Plot(history, choices)
+    keys = [key for key in plot.keys() if key.startswith("eval/") and not key.endswith(_EVAL_BOOKKEEPING_SUFFIXES)]  # noqa: SIM118
     keys = [key for key in keys if key != "eval/loss"] or keys
     if not keys:
         how = 'Metrics come from the framework\'s evaluation, or from monitor.log({"eval/accuracy": …}).'
@@ -40,15 +40,15 @@ def evaluation(history: History, choices: Choices) -> Chart:
         for hue, key in enumerate(together):
             plot.add(key, key.removeprefix("eval/"), hue)
     apart = [key for key in keys if key not in together]
-    for at, key in enumerate(apart[:_MOST_PANELS]):
+    for index, key in enumerate(apart[:_MAX_PANELS]):
         name = key.removeprefix("eval/")
-        plot.panel(name).add(key, name, (len(together) + at) % len(choices.theme.series))
-    left_out = apart[_MOST_PANELS:]
+        plot.panel(name).add(key, name, (len(together) + index) % len(choices.theme.series))
+    left_out = apart[_MAX_PANELS:]
     return plot.chart(title, notes=[f"No room for {len(left_out)} more, from {left_out[0]} on."] if left_out else [])
 
 
 def total_gradient_norm(history: History, choices: Choices) -> Chart:
-    plot = _panel_for(history, choices, "train/grad_norm", "L2 norm", 30, rangemode="tozero")
+    plot = _linear_or_log_panel(history, choices, "train/grad_norm", "L2 norm", 30, rangemode="tozero")
     return plot.add("train/grad_norm", "Gradient norm").chart("Gradient norm", "The whole model's, before clipping.")
 
 
@@ -57,16 +57,18 @@ def learning_rate(history: History, choices: Choices) -> Chart:
     return plot.add("train/lr", "Learning rate").chart("Learning rate", "Of the first parameter group.")
 
 
-def _panel_for(history: History, choices: Choices, key: str, title: str, most_ratio: float, **linear: Any) -> Plot:
+def _linear_or_log_panel(
+    history: History, choices: Choices, key: str, title: str, max_ratio: float, **linear: Any
+) -> Plot:
     """On a log scale if the values lie too far apart: an explosion would flatten all that led up to it."""
     values, plot = _finite_values(history, choices, key), Plot(history, choices)
-    if not (len(values) and values.max() > most_ratio * values.min() > 0):
+    if not (len(values) and values.max() > max_ratio * values.min() > 0):
         return plot.panel(title, **linear)
     return plot.panel(f"{title} (log scale)", type="log", dtick=1 if values.max() < 1e7 * values.min() else None)
 
 
 def _finite_values(history: History, choices: Choices, key: str) -> np.ndarray:
-    found = [series.arrays()[1] for run in runs_shown(history, choices) if (series := run.history.scalars.get(key))]
+    found = [series.arrays()[1] for run in plotted_runs(history, choices) if (series := run.history.scalars.get(key))]
     values = np.concatenate([np.empty(0), *found])
     return values[np.isfinite(values)]
 

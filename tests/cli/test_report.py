@@ -96,7 +96,7 @@ def test_csv_names_are_never_formulas_and_several_runs_get_a_column():
     assert [row[0] for row in rows_of(report("one", "two", to="both.csv"))] == ["run", "one/run", "two/run"]
 
 
-def test_png_is_one_sheet_and_pdf_a_page_per_view():
+def test_png_is_one_image_and_pdf_a_page_per_view():
     write_typical_run(Path("$a^$"), ["$\\frac$", "<b>", "$_$", "norm", "head"], steps=[1, 2, 65])  # not mathematics
     write_run(Path("empty"))
     picture = imread(report("$a^$", "empty", to="r.png"))
@@ -118,7 +118,7 @@ def test_png_is_one_sheet_and_pdf_a_page_per_view():
         (["ours.json", "-o", "ours.json"], "is the run itself"),
     ],
 )
-def test_bad_input_is_named_and_an_earlier_report_is_kept(arguments, cause, capsys):
+def test_bad_input_is_reported_and_an_earlier_report_is_kept(arguments, cause, capsys):
     report(write_run(Path("run")), to="ours.json")
     Path("empty").mkdir()
     Path("blank.json").touch()

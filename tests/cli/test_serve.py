@@ -17,7 +17,7 @@ from deepseed_callbacks.cli import main
 from deepseed_callbacks.cli import serve as command
 from deepseed_callbacks.runs import logformat
 from deepseed_callbacks.server import listener
-from deepseed_callbacks.server.app import MOST_BODY_BYTES
+from deepseed_callbacks.server.app import MAX_BODY_BYTES
 from tests.browser import serve
 from tests.views.logs import write_run
 
@@ -30,7 +30,7 @@ time.sleep(300)
 """
 
 
-def stand_in(source):
+def fake_cloudflared(source):
     program = Path("bin", "cloudflared").absolute()
     program.parent.mkdir()
     program.write_text(f"#!{sys.executable}\n{source}")
@@ -38,7 +38,7 @@ def stand_in(source):
     return str(program.parent)
 
 
-def ask(url, path, body=None, **headers):
+def send_request(url, path, body=None, **headers):
     with closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=30)) as connection:
         connection.request("GET" if body is None else "POST", path, body, headers)
         reply = connection.getresponse()
@@ -51,19 +51,19 @@ def test_it_listens_on_loopback_refuses_a_large_body_unread_and_keeps_what_it_ac
         sockets = psutil.Process(server.process.pid).net_connections()
         assert {found.laddr.ip for found in sockets if found.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
         push = f"/api/push?run=a&segment=1&offset=0&token={server.token}"
-        status, words = ask(server.url, push, b"", **{"Content-Length": str(MOST_BODY_BYTES + 1)})
-        assert status == 413 and str(MOST_BODY_BYTES) in words
-        assert ask(server.url, push, log)[0] == 200
+        status, text = send_request(server.url, push, b"", **{"Content-Length": str(MAX_BODY_BYTES + 1)})
+        assert status == 413 and str(MAX_BODY_BYTES) in text
+        assert send_request(server.url, push, log)[0] == 200
         server.process.kill()
     assert load_run("served/a").scalars["x"].tolist() == [2]
 
 
 def test_a_tunnel_gives_the_line_to_paste_makes_reading_need_the_token_and_ends_with_the_server():
-    path = stand_in(ANNOUNCES) + os.pathsep + os.environ["PATH"]
+    path = fake_cloudflared(ANNOUNCES) + os.pathsep + os.environ["PATH"]
     with serve(Path("served"), "--tunnel", "--token", "my-own-token", env={"PATH": path}) as server:
         assert '"https://some-odd-words.trycloudflare.com/?token=my-own-token"])' in server.log.read_text()
         assert Path("arguments").read_text().endswith(f"--url {server.url.rstrip('/')}")
-        assert [ask(server.url, f"/api/runs{query}")[0] for query in ("", "?token=my-own-token")] == [401, 200]
+        assert [send_request(server.url, f"/api/runs{query}")[0] for query in ("", "?token=my-own-token")] == [401, 200]
         (tunnel,) = psutil.Process(server.process.pid).children()
         server.process.terminate()
         assert server.process.wait(30) == 0 and not tunnel.is_running()
@@ -75,8 +75,8 @@ def test_without_cloudflared_it_says_how_to_install_it(monkeypatch, capsys):
     assert main(["serve", "served", "--tunnel"]) == 2 and "brew install cloudflared" in capsys.readouterr().err
 
 
-def test_a_tunnel_that_fails_gives_its_own_words(monkeypatch, capsys):
-    monkeypatch.setenv("PATH", stand_in("raise SystemExit('ERR no route to https://api.trycloudflare.com')"))
+def test_a_failed_tunnel_shows_cloudflareds_output(monkeypatch, capsys):
+    monkeypatch.setenv("PATH", fake_cloudflared("raise SystemExit('ERR no route to https://api.trycloudflare.com')"))
     assert main(["serve", "served", "--port", "0", "--tunnel"]) == 2 and "ERR no route" in capsys.readouterr().err
 
 
@@ -106,7 +106,7 @@ def test_a_token_from_the_environment_is_not_printed_and_probes_need_none(monkey
     assert main(["serve", "served"]) == 2 and "DEEPSEED_SERVE_TOKEN cannot be used" in capsys.readouterr().err
 
 
-def test_a_port_in_use_and_a_file_for_a_folder_are_named(capsys):
+def test_a_port_in_use_and_a_file_given_as_the_folder_are_reported(capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["serve", "served", "--port", str(taken.getsockname()[1])]) == 2
     assert "already in use" in capsys.readouterr().err

@@ -28,7 +28,7 @@ def status(capsys, *flags):
     return capsys.readouterr().out
 
 
-def test_json_has_the_progress_and_the_gravest_finding_first(capsys):
+def test_json_has_the_progress_and_the_most_severe_finding_first(capsys):
     write()
     found = json.loads(status(capsys, "--json"))
     assert [finding["kind"] for finding in found.pop("findings")] == ["non_finite", "loss_spike"]
@@ -37,7 +37,7 @@ def test_json_has_the_progress_and_the_gravest_finding_first(capsys):
     assert found == expected | {"steps_per_s": pytest.approx(0.5), "tokens_per_s": None, "eta_s": 3725, "error": None}
 
 
-def test_text_has_a_bar_and_names_cannot_drive_the_terminal(capsys):
+def test_text_has_a_progress_bar_and_names_cannot_inject_terminal_escapes(capsys):
     write()
     text = status(capsys)
     for part in ("running", "Step 30 of 120, 25%, loss 2.5", f"[{'#' * 10}{'-' * 30}] ETA 1 h 2 min", "2 s/step"):
@@ -80,7 +80,7 @@ def test_watch_prints_each_change_and_ends_with_the_run(capsys, monkeypatch):
     assert [(line["step"], line["state"]) for line in lines] == [(30, "running"), (31, "running"), (31, "finished")]
 
 
-def die(rank, error, ago=0.0):
+def write_failure(rank, error, ago=0.0):
     with Path(f"run/rank-{rank}-failure.jsonl").open("ab") as file:
         file.write(logformat.encode_line(asdict(RankMetrics(29))))
         file.write(logformat.encode_line({"rank": rank, "time": time.time() - ago, "error": error}))
@@ -89,8 +89,8 @@ def die(rank, error, ago=0.0):
 def test_a_dead_ranks_error_is_shown_although_rank_0_never_heard_of_it(capsys):
     write(started=time.time() - 100)
     for rank in (1, 2, 10):
-        die(rank, "RuntimeError: Connection closed by peer")
-    die(5, "ValueError: a bad batch", ago=2)
+        write_failure(rank, "RuntimeError: Connection closed by peer")
+    write_failure(5, "ValueError: a bad batch", ago=2)
     Path("run/rank-7-failure.jsonl").write_text('[]\n{"rank":7,"time":"?","error":"x"}\n{"rank":7,"ti')
     found = json.loads(status(capsys, "--json"))
     assert (found["state"], found["error"], found["eta_s"]) == ("failed", "Rank 5: ValueError: a bad batch", None)
@@ -105,8 +105,8 @@ def test_a_dead_ranks_error_is_shown_although_rank_0_never_heard_of_it(capsys):
 
 def test_a_rank_that_died_before_the_job_was_resumed_is_forgotten_and_watch_sees_the_next(capsys, monkeypatch):
     write(started=time.time() - 100)
-    die(1, "ValueError: old", ago=500)
-    monkeypatch.setattr(time, "sleep", lambda seconds: die(1, "ValueError: new"))
+    write_failure(1, "ValueError: old", ago=500)
+    monkeypatch.setattr(time, "sleep", lambda seconds: write_failure(1, "ValueError: new"))
     lines = map(json.loads, status(capsys, "--json", "--watch").splitlines())
     assert [(line["state"], line["error"]) for line in lines] == [
         ("running", None),
@@ -114,5 +114,5 @@ def test_a_rank_that_died_before_the_job_was_resumed_is_forgotten_and_watch_sees
     ]
 
 
-def test_an_empty_folder_is_named(capsys):
+def test_an_empty_folder_is_reported(capsys):
     assert main(["status", "."]) == 2 and "no DeepSeed run under" in capsys.readouterr().err

@@ -23,7 +23,7 @@ def test_a_short_line_is_kept_whole(count):
 
 
 @pytest.mark.parametrize("count", [51, 52, 997, 100_000])
-def test_a_thinned_line_keeps_its_ends_a_spike_a_dip_and_a_nan(count):
+def test_a_downsampled_line_keeps_its_ends_a_spike_a_dip_and_a_nan(count):
     values = noise(count)
     values[[20, 21, 22]] = 1e6, -1e6, np.nan
     kept = keep_indices(values, 50).tolist()
@@ -50,7 +50,7 @@ def test_pooled_rows_cover_every_step_once():
 @pytest.mark.parametrize("log", [False, True])
 @pytest.mark.parametrize("limit", [20, 500])
 @pytest.mark.parametrize("odd", [50.0, 0.02, 0.0, np.nan, np.inf, -np.inf])
-def test_a_pooled_cell_keeps_its_one_odd_value(odd, limit, log):
+def test_a_pooled_cell_keeps_its_outlier(odd, limit, log):
     values = noise(1000, 2)
     values[333, 0] = odd
     pooled = pool(values, limit, log=log)

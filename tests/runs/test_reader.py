@@ -107,7 +107,7 @@ def test_the_last_values_are_found_without_reading_them_all(count):
 
 
 @pytest.mark.parametrize(
-    ("sound", "damaged", "lost"),
+    ("intact", "damaged", "lost"),
     [
         (b"50.25", b"5.0.25", "scalar"),
         (b'"step":50,', b'"step":5-0,', "scalar"),
@@ -116,13 +116,13 @@ def test_the_last_values_are_found_without_reading_them_all(count):
         (b"[50.75", b"[[50.75", "bins"),
     ],
 )
-def test_damage_that_is_found_late_costs_only_its_own_line_and_is_named(sound, damaged, lost):
+def test_damage_found_by_a_lazy_read_affects_only_its_own_line_and_is_reported(intact, damaged, lost):
     records = [
         Record(n, 0.0, {"x": n + 0.25}, {"y": {"a": n + 0.5, "b": 1.0}}, {"z": {"a": (n + 0.75,)}})
         for n in range(1, 101)
     ]
     path = logformat.segment_path(write_run(Path("run"), records, LAYERS), 1)
-    path.write_bytes(path.read_bytes().replace(sound, damaged))
+    path.write_bytes(path.read_bytes().replace(intact, damaged))
     history = read(path.parent)
     kept = {
         "scalar": history.scalars["x"].arrays()[0].tolist(),

@@ -72,7 +72,7 @@ def test_a_reader_that_follows_a_log_byte_by_byte_gets_each_record_once():
 
 
 @pytest.mark.parametrize("damage", [b"\x00\xff", b"[1]", b'{"step": 2}', b'{"step":2,"time":1,"scalars":{"x":"y"}}'])
-def test_a_damaged_line_is_skipped_and_named(damage, warned):
+def test_a_damaged_line_is_skipped_and_reported(damage, warned):
     path = write([1, 2, 3])
     lines = path.read_bytes().splitlines()
     path.write_bytes(b"\n".join([*lines[:2], damage, lines[3], b""]))

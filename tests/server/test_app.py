@@ -8,10 +8,10 @@ from werkzeug.test import Client
 
 from deepseed_callbacks import Record, load_run
 from deepseed_callbacks.runs import logformat
-from deepseed_callbacks.server import drops
+from deepseed_callbacks.server import uploads
 from deepseed_callbacks.server.access import Access
-from deepseed_callbacks.server.app import MOST_BODY_BYTES, Server
-from deepseed_callbacks.server.changes import MOST_STREAMS
+from deepseed_callbacks.server.app import MAX_BODY_BYTES, Server
+from deepseed_callbacks.server.changes import MAX_STREAMS
 
 TOKEN = "a-token-for-tests"
 HEADER = logformat.encode_header(1, {"layers": [], "state": "running", "total_steps": 4})
@@ -66,7 +66,7 @@ def test_a_write_torn_by_a_kill_is_completed_by_the_same_batch(client):
         (TWO[:-1], len(HEADER + ONE), 400, "whole lines"),
         (TWO + b"junk\n", len(HEADER + ONE), 400, "Line 2 is not a record"),
         (b'{"meta":' + b"[" * 100_000 + b"\n", len(HEADER + ONE), 400, "more than 16 deep"),
-        (b"x" * (MOST_BODY_BYTES + 1), 0, 413, "16,777,216 bytes"),
+        (b"x" * (MAX_BODY_BYTES + 1), 0, 413, "16,777,216 bytes"),
         (b'{"hello":1}\n', 0, 400, "not a DeepSeed run log"),
         (HEADER.replace(b'"version":1', b'"version":2'), 0, 400, "Upgrade"),
         (TWO, -1, 400, "offset must be a whole number"),
@@ -80,7 +80,7 @@ def test_a_bad_batch_is_refused_with_its_cause_and_changes_nothing(client, batch
     assert STORED.read_bytes() == HEADER + ONE
 
 
-def test_brackets_in_a_name_are_not_depth(client):
+def test_brackets_inside_a_string_do_not_count_as_nesting(client):
     line = logformat.encode_record(Record(1, 0.0, {'"' + "[" * 99: 1.0}), [])
     assert push(client, HEADER + line).status_code == 200
 
@@ -124,18 +124,18 @@ def test_only_listed_origins_may_call(start):
     assert client.get("/api/runs", headers={"Origin": "http://localhost"}).status_code == 200
 
 
-def test_streams_are_bounded_and_a_closed_one_frees_its_place(client):
+def test_event_streams_are_limited_and_closing_a_stream_frees_its_slot(client):
     def listen():
         return client.get("/api/events", headers={"Accept": "text/event-stream", "Accept-Encoding": "gzip"})
 
-    streams = [listen() for _ in range(MOST_STREAMS)]
+    streams = [listen() for _ in range(MAX_STREAMS)]
     assert next(streams[0].response) == f"data: {client.get('/api/events').json['stamp']}\n\n".encode()
     assert listen().status_code == 503
     streams.pop().close()
     assert listen().status_code == 200
 
 
-def test_a_dropped_file_comes_in_pieces_and_stays_out_of_the_folder(client):
+def test_an_upload_arrives_in_chunks_and_stays_out_of_the_served_folder(client):
     log = HEADER + ONE + TWO
 
     def send(offset, piece):
@@ -150,8 +150,8 @@ def test_a_dropped_file_comes_in_pieces_and_stays_out_of_the_folder(client):
         load_run(".")
 
 
-def test_a_drop_past_the_limit_is_refused_at_its_first_piece(client):
-    reply = client.post(f"/api/open?name=a&size={drops.MOST_BYTES + 1}&offset=0", data=b"x")
+def test_an_upload_over_the_limit_is_refused_at_its_first_chunk(client):
+    reply = client.post(f"/api/open?name=a&size={uploads.MAX_UPLOAD_BYTES + 1}&offset=0", data=b"x")
     assert reply.status_code == 413 and "2 GiB" in reply.json["error"]
 
 

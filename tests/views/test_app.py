@@ -108,7 +108,7 @@ def test_threads_share_a_growing_run(client, logs):
 def test_only_the_last_few_runs_stay_in_memory(tmp_path):
     for name in "abc":
         write_run(tmp_path / name)
-    runs = RunLibrary([("", tmp_path)], most_open=2)
+    runs = RunLibrary([("", tmp_path)], max_open=2)
 
     def history(name):
         with runs.open(name) as opened:

@@ -124,7 +124,7 @@ def test_a_chart_with_no_data_gives_the_runs_reason(tmp_path):
     ]
 
 
-def test_a_reason_beside_partial_data_is_a_note(tmp_path):
+def test_a_chart_with_partial_data_gives_the_reason_in_a_note(tmp_path):
     history = per_layer(tmp_path, "forward_ms", {1: {"a": 1.0}}, unavailable={"forward_ms": "b is compiled"})
     chart = layers.forward_time(history, DEFAULTS)
     assert chart.figure
@@ -235,7 +235,7 @@ def test_replies_are_bounded_and_keep_a_spike_at_100000_steps_of_80_layers():
         (["0", "2", ""], ["0", "2", "(model)"]),
     ],
 )
-def test_axis_names_drop_only_what_tells_nothing(names, expected):
+def test_axis_names_drop_only_uninformative_prefixes(names, expected):
     assert short_names(names) == expected
 
 

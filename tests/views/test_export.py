@@ -94,7 +94,7 @@ def test_the_report_draws_compares_and_zooms_with_no_network(browser):
     assert [request.url for request in requests if not request.url.startswith(("data:", "blob:"))] == [address]
 
 
-def test_a_run_in_a_notebook_draws_in_its_sandbox_and_has_words_beside_it(browser):
+def test_a_run_in_a_notebook_draws_in_its_sandbox_and_has_a_text_fallback(browser):
     output = load_run(write_typical_run(Path("run"), model={"name": MARKUP}))._repr_html_()
     Path("cell.html").write_text(f'<meta charset="utf-8">{output}', encoding="utf-8")
     with open_page(Path("cell.html").absolute().as_uri(), within="iframe", browser=browser) as tab:
@@ -104,7 +104,7 @@ def test_a_run_in_a_notebook_draws_in_its_sandbox_and_has_words_beside_it(browse
         assert MARKUP in tab.page.text_content("pre") and tab.page.locator("img").count() == 0
 
 
-def test_a_notebook_gets_words_for_a_run_that_cannot_be_shown():
+def test_a_notebook_gets_a_message_for_a_run_that_cannot_be_shown():
     assert "recorded nothing" in notebook.inline(Path("not yet"))
     (write_run(Path("run")) / "deepseed-0001.jsonl").write_text("<b>\n")
     assert "not a DeepSeed run log" in notebook.inline(Path("run"))

@@ -12,11 +12,11 @@ from deepseed_callbacks.core.schema import Alert, Record
 from deepseed_callbacks.runs.status import status_of
 from deepseed_callbacks.views import experts, layers, ranks, speed, system, training
 from deepseed_callbacks.views.chart import Choices
-from deepseed_callbacks.views.comparison import what_changed
+from deepseed_callbacks.views.comparison import comparison_table
 from deepseed_callbacks.views.labels import numbers
 from deepseed_callbacks.views.overview import overview
 from deepseed_callbacks.views.pages import CHARTS, VIEWS, draw_chart, draw_page
-from deepseed_callbacks.views.plot import runs_shown
+from deepseed_callbacks.views.plot import plotted_runs
 from tests.views.logs import DEEP_STEPS, MIB, PLANNABLE, decoder_layers, deep_record, history_of
 
 DEFAULTS = Choices()
@@ -100,19 +100,21 @@ def test_phases_are_stacked_communication_is_not_and_a_stall_is_named(tmp_path):
     assert "Optimizer" not in drawn and "Optimizer: not measured." in chart.notes
 
 
-@pytest.mark.parametrize("light", [{"time/step_ms": 10.0, "time/data_ms": 1.0}, {"time/step_ms": 10.0}, {}])
-def test_among_light_steps_the_phases_come_from_the_ordinary_ones(tmp_path, light):
+@pytest.mark.parametrize("unsampled", [{"time/step_ms": 10.0, "time/data_ms": 1.0}, {"time/step_ms": 10.0}, {}])
+def test_in_sparse_records_the_phases_come_from_sampled_steps_and_not_deep_ones(tmp_path, unsampled):
     deep = {"time/forward_ms": 9.0, "time/backward_ms": 20.0, "time/step_ms": 30.0, "memory/parameters_bytes": 8.0}
     kinds = {1: deep, 9: {"time/forward_ms": 3.0, "time/backward_ms": 6.0, "time/step_ms": 10.0}}
-    rows = ((n, {"time/data_ms": 1.0} | kinds[n % 16] if n % 16 in kinds else light) for n in range(1, 321))
+    rows = ((n, {"time/data_ms": 1.0} | kinds[n % 16] if n % 16 in kinds else unsampled) for n in range(1, 321))
     history = history_of(tmp_path, [Record(n, n, row | {"train/loss": 1.0}) for n, row in rows])
     chart = speed.step_time(history, DEFAULTS)
     assert [set(traces(chart)[name]["y"]) for name in ("Data", "Forward", "Backward")] == [{1}, {4}, {10}]
     assert chart.subtitle == "Data 10% · Forward 30% · Backward 60%"
-    assert f"Steps are short, so the bands come from 20 of {320 if light else 40}; the line, from all." in chart.notes
+    assert (
+        f"Steps are short, so the bands come from 20 of {320 if unsampled else 40}; the line, from all." in chart.notes
+    )
 
 
-def test_a_zoom_onto_light_steps_shows_their_time_and_no_shares(tmp_path):
+def test_a_zoom_onto_steps_without_phases_shows_their_time_and_no_shares(tmp_path):
     columns = {"time/step_ms": [10.0] * 20, "time/data_ms": [1.0] * 20, "time/backward_ms": [9.0] + [None] * 19}
     chart = speed.step_time(scalars(tmp_path, columns), Choices(window=(11, 14)))
     assert "%" not in chart.subtitle and set(traces(chart)["Step"]["y"]) == {10}
@@ -200,14 +202,14 @@ def test_every_chart_draws_in_any_zoom_and_beside_an_empty_run(tmp_path, window)
     assert draw_page(VIEWS["overview"], choices.runs["empty"], choices, 0)["charts"][0]["figure"]
 
 
-def test_what_changed_has_the_results_and_only_the_settings_that_differ(tmp_path):
+def test_the_comparison_table_has_the_results_and_only_the_settings_that_differ(tmp_path):
     runs = {
         name: scalars(
             tmp_path / name, {"time/step_ms": [ms, ms, 9e9]}, options={"log_dir": name, "strict": False}, **meta
         )
         for name, ms, meta in (("a", 100.0, {}), ("b", 80.0, {"sharding": {"stage": 3}}))
     }
-    rows = {row["label"]: row for row in what_changed(runs_shown(runs["a"], Choices(runs=runs)))["rows"]}
+    rows = {row["label"]: row for row in comparison_table(plotted_runs(runs["a"], Choices(runs=runs)))["rows"]}
     assert list(rows) == ["Last step", "Median step time", "Findings", "sharding.stage"]
     assert (rows["Median step time"]["values"], rows["Median step time"]["changes"]) == (
         ["100 ms", "80 ms"],
@@ -231,7 +233,7 @@ def test_what_changed_has_the_results_and_only_the_settings_that_differ(tmp_path
         ),
     ],
 )
-def test_the_first_screen_says_how_the_run_stands(tmp_path, columns, meta, level, title, left):
+def test_the_overview_reports_the_runs_health_and_time_left(tmp_path, columns, meta, level, title, left):
     history = scalars(tmp_path, columns, **{"state": "running"} | meta)
     first = overview(history, status_of(history, 2))
     assert (first["health"]["level"], first["health"]["title"], first["progress"]["left"]) == (level, title, left)

@@ -166,7 +166,7 @@ def test_dark_mode_is_followed_at_once(tab):
         assert card.evaluate("card => getComputedStyle(card).backgroundColor") == surface
 
 
-def test_the_choosers_change_their_charts(tab):
+def test_the_controls_change_their_charts(tab):
     tab.card("chosen_metric").get_by_label("Metric").select_option("weight_norm")
     tab.settle()
     assert tab.card("chosen_metric").locator("h2").inner_text() == "Weight norm"

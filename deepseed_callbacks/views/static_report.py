@@ -9,11 +9,11 @@ from itertools import zip_longest
 from ..runs.history import History
 from ..runs.status import status_of
 from .chart import Choices
-from .comparison import what_changed
+from .comparison import comparison_table
 from .overview import headlines
 from .pages import VIEWS, draw_chart
-from .plot import runs_shown
-from .sheets import Cells, Section
+from .plot import plotted_runs
+from .static_layout import Section, TableCells
 from .summary import summary_lines
 
 
@@ -30,14 +30,14 @@ def sections(histories: Mapping[str, History]) -> list[Section]:
         lines = [f"Not drawn: {', '.join(titles)}. {reason}" for reason, titles in absent.items()]
         drawn = [kept for row in rows if (kept := [chart for chart in row if chart.figure])]
         if view.has_overview:
-            words = [*summary_lines(history, now, with_headlines=False), *lines]
-            found.append(Section(name, words, drawn, _tables(history, choices, now)))
+            text_lines = [*summary_lines(history, now, with_headlines=False), *lines]
+            found.append(Section(name, text_lines, drawn, _tables(history, choices, now)))
         else:
             found.append(Section(view.title, lines, drawn))
     return found
 
 
-def _tables(history: History, choices: Choices, now: float) -> list[Cells]:
+def _tables(history: History, choices: Choices, now: float) -> list[TableCells]:
     if len(choices.runs) < 2:
         tiles = headlines(history, status_of(history, now))
         return [[[tile[part] for tile in tiles] for part in ("label", "value", "detail")]] if tiles else []
@@ -46,6 +46,6 @@ def _tables(history: History, choices: Choices, now: float) -> list[Cells]:
             row["label"],
             *(f"{value}  {change}" for value, change in zip_longest(row["values"], row["changes"], fillvalue="")),
         ]
-        for row in what_changed(runs_shown(history, choices))["rows"]
+        for row in comparison_table(plotted_runs(history, choices))["rows"]
     ]
     return [[["What changed", *choices.runs], *rows]]

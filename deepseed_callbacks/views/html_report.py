@@ -22,23 +22,23 @@ from .theme import THEMES
 
 # In the order they need each other. They share one scope here, so their top-level names must differ.
 _MODULES = ("dom.js", "controls.js", "zoom.js", "card.js", "summary.js", "dashboard.js", "standalone.js", "report.js")
-_MOST_STEPS = 16  # on a slider: each stop is a stored figure
-_POINTS = 4000  # on a line: more than a screen shows, since zooming cannot fetch any
+_MAX_SLIDER_STOPS = 16  # on a slider: each stop is a stored figure
+_LINE_POINTS = 4000  # on a line: more than a screen shows, since zooming cannot fetch any
 
 
 def report_page(histories: Mapping[str, History]) -> str:
     if not histories:
         raise ValueError("A report needs at least one run.")
-    arrays, now = _Arrays(), time.time()
+    arrays, now = _ArrayPool(), time.time()
     pages: dict[str, dict[str, Any]] = {}
     for name, history in histories.items():
         for theme_name, theme in THEMES.items():
-            choices = Choices(theme=theme, runs=histories, points=_POINTS)
+            choices = Choices(theme=theme, runs=histories, points=_LINE_POINTS)
             drawn = {key: _page(view, history, choices, now, arrays) for key, view in VIEWS.items()}
             pages.setdefault(theme_name, {})[name] = drawn
-    stored = {"runs": list(histories), "views": list_views(), "pages": pages, "arrays": list(arrays.places)}
+    stored = {"runs": list(histories), "views": list_views(), "pages": pages, "arrays": list(arrays.indices)}
     lines = [line for name, history in histories.items() for line in (name, *summary_lines(history, now))]
-    words = html.escape("\n".join(lines))
+    plain_text = html.escape("\n".join(lines))
     return f"""<!doctype html>
 <html lang="en">
 <head>
@@ -46,78 +46,88 @@ def report_page(histories: Mapping[str, History]) -> str:
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{html.escape(", ".join(histories))} · DeepSeed</title>
 <link rel="icon" href="data:,">
-<style>{_text("dashboard.css")}</style>
+<style>{_asset_text("dashboard.css")}</style>
 </head>
 <body>
-<noscript><pre>{words}</pre></noscript>
-{_text("shell.html")}
+<noscript><pre>{plain_text}</pre></noscript>
+{_asset_text("shell.html")}
 <script type="text/plain" id="packed-plotly">{_packed_plotly()}</script>
-<script type="text/plain" id="packed-runs">{_pack(json.dumps(stored, allow_nan=False).encode())}</script>
-<script type="module">{_script()}</script>
+<script type="text/plain" id="packed-runs">{_gzip_base64(json.dumps(stored, allow_nan=False).encode())}</script>
+<script type="module">{_bundled_script()}</script>
 </body>
 </html>
 """
 
 
-class _Arrays:
+class _ArrayPool:
     """Stores each data array once, however many themes and choices show it."""
 
     def __init__(self) -> None:
-        self.places: dict[str, int] = {}
+        self.indices: dict[str, int] = {}
 
-    def take(self, chart: dict[str, Any]) -> dict[str, Any]:
+    def deduplicate(self, chart: dict[str, Any]) -> dict[str, Any]:
         if not chart["figure"]:
             return chart
         data = [
-            trace | {key: self._place(trace[key]) for key in ("x", "y", "z", "customdata") if key in trace}
+            trace | {key: self._index_of(trace[key]) for key in ("x", "y", "z", "customdata") if key in trace}
             for trace in chart["figure"]["data"]
         ]
         return chart | {"figure": chart["figure"] | {"data": data}}
 
-    def _place(self, values: list[Any]) -> int:
-        return self.places.setdefault(json.dumps(values, allow_nan=False, separators=(",", ":")), len(self.places))
+    def _index_of(self, values: list[Any]) -> int:
+        return self.indices.setdefault(json.dumps(values, allow_nan=False, separators=(",", ":")), len(self.indices))
 
 
-def _page(view: View, history: History, choices: Choices, now: float, arrays: _Arrays) -> dict[str, Any]:
+def _page(view: View, history: History, choices: Choices, now: float, arrays: _ArrayPool) -> dict[str, Any]:
     page = draw_page(view, history, choices, now)
     page["summary"]["age_s"] = None  # it would be wrong by the time that anyone reads it
     page["summary"]["facts"].append(["As of", time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(now))])
-    page["charts"] = [arrays.take(chart) | _variants(view, history, choices, chart, arrays) for chart in page["charts"]]
+    page["charts"] = [
+        arrays.deduplicate(chart) | _variants(view, history, choices, chart, arrays) for chart in page["charts"]
+    ]
     return page
 
 
-def _variants(view: View, history: History, choices: Choices, chart: dict[str, Any], arrays: _Arrays) -> dict[str, Any]:
+def _variants(
+    view: View, history: History, choices: Choices, chart: dict[str, Any], arrays: _ArrayPool
+) -> dict[str, Any]:
     """The chart at each setting of its first control. The others are left out: their settings would multiply."""
     if not chart["controls"]:
         return {}
     control = chart["controls"][0]
     if control["kind"] == "step":
         stops = control["options"]
-        values = sorted({stops[at * (len(stops) - 1) // (_MOST_STEPS - 1)] for at in range(_MOST_STEPS)})
+        values = sorted(
+            {stops[index * (len(stops) - 1) // (_MAX_SLIDER_STOPS - 1)] for index in range(_MAX_SLIDER_STOPS)}
+        )
         control = control | {"options": values}
     else:
         values = [value for value, _ in control["options"]]
     variants: dict[Any, Any] = {
-        value: arrays.take(draw_view(view, history, replace(choices, **{control["name"]: value}), [chart["name"]])[0])
+        value: arrays.deduplicate(
+            draw_view(view, history, replace(choices, **{control["name"]: value}), [chart["name"]])[0]
+        )
         | {"controls": []}
         for value in values
     }
     return {"controls": [control], "variants": variants}
 
 
-def _text(name: str) -> str:
+def _asset_text(name: str) -> str:
     return read_asset(name)[0].decode()
 
 
-def _script() -> str:
-    return "\n".join(re.sub(r"^(import .*;\s*$|export )", "", _text(name), flags=re.MULTILINE) for name in _MODULES)
+def _bundled_script() -> str:
+    return "\n".join(
+        re.sub(r"^(import .*;\s*$|export )", "", _asset_text(name), flags=re.MULTILINE) for name in _MODULES
+    )
 
 
-def _pack(content: bytes) -> str:
+def _gzip_base64(content: bytes) -> str:
     """Small, and with no character that could end a script element."""
     return base64.b64encode(gzip.compress(content, compresslevel=6, mtime=0)).decode()
 
 
 @cache
 def _packed_plotly() -> str:
-    return _pack(read_asset(PLOTLY)[0])
+    return _gzip_base64(read_asset(PLOTLY)[0])

@@ -10,7 +10,7 @@ import numpy as np
 
 from .history import History
 
-_ROWS_AT_ONCE = 10_000
+_CHUNK_ROWS = 10_000
 
 
 def write_csv(histories: Mapping[str, History], file: IO[str]) -> None:
@@ -19,20 +19,20 @@ def write_csv(histories: Mapping[str, History], file: IO[str]) -> None:
         dict.fromkeys(key for history in histories.values() for key, series in history.scalars.items() if series)
     )
     several, writer = len(histories) > 1, csv.writer(file)
-    writer.writerow([*(["run"] if several else []), "step", *map(_as_text, keys)])
+    writer.writerow([*(["run"] if several else []), "step", *map(_escape_formula, keys)])
     for name, history in histories.items():
         steps, _ = history.times.arrays()
         columns = {at: series.arrays() for at, key in enumerate(keys, 1) if (series := history.scalars.get(key))}
-        for start in range(0, len(steps), _ROWS_AT_ONCE):
-            part = steps[start : start + _ROWS_AT_ONCE]
-            cells = np.full((len(part), 1 + len(keys)), None, dtype=object)
-            cells[:, 0] = part
+        for start in range(0, len(steps), _CHUNK_ROWS):
+            chunk = steps[start : start + _CHUNK_ROWS]
+            cells = np.full((len(chunk), 1 + len(keys)), None, dtype=object)
+            cells[:, 0] = chunk
             for column, (at, values) in columns.items():
-                inside = slice(np.searchsorted(at, part[0]), np.searchsorted(at, part[-1], "right"))
-                cells[np.searchsorted(part, at[inside]), column] = values[inside]
-            writer.writerows([_as_text(name), *row] if several else row for row in cells.tolist())
+                inside = slice(np.searchsorted(at, chunk[0]), np.searchsorted(at, chunk[-1], "right"))
+                cells[np.searchsorted(chunk, at[inside]), column] = values[inside]
+            writer.writerows([_escape_formula(name), *row] if several else row for row in cells.tolist())
 
 
-def _as_text(name: str) -> str:
+def _escape_formula(name: str) -> str:
     """A spreadsheet runs a cell that starts like a formula."""
     return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) or name.startswith(("\t", "\r")) else name

@@ -13,11 +13,11 @@ from .chart import Figure
 from .labels import escape, sentence
 from .theme import Theme
 
-_MOST_MARKS = 40
-_MOST_IN_A_HOVER = 3
+_MAX_MARKERS = 40
+_MAX_ALERTS_PER_HOVER = 3
 
 
-def alert_place(alert: Alert) -> str:
+def alert_heading(alert: Alert) -> str:
     """Such as "Slow layer in model.layers.3 on rank 1"."""
     kind = alert.kind.replace("_", " ").capitalize().replace("Gpu", "GPU").replace("Non finite", "Non-finite value")
     return (
@@ -25,7 +25,7 @@ def alert_place(alert: Alert) -> str:
     )
 
 
-def alert_words(alert: Alert) -> str:
+def alert_sentence(alert: Alert) -> str:
     """Its message as a sentence, for where its step is shown beside it."""
     return sentence(alert.message.removeprefix(f"step {alert.step}: "))
 
@@ -39,40 +39,43 @@ def mark_alerts(figure: Figure, alerts: Sequence[Alert], theme: Theme, window: t
     first, last = min(alert.step for alert in alerts), max(alert.step for alert in alerts)
     groups: dict[int, list[Alert]] = defaultdict(list)
     for alert in alerts:
-        groups[(alert.step - first) * (_MOST_MARKS - 1) // max(last - first, 1)].append(alert)
-    at_place: dict[int, list[Alert]] = defaultdict(list)
+        groups[(alert.step - first) * (_MAX_MARKERS - 1) // max(last - first, 1)].append(alert)
+    by_position: dict[int, list[Alert]] = defaultdict(list)
     for group in groups.values():
-        step = min(group, key=_gravity).step
+        step = min(group, key=_severity_order).step
         # In a heatmap, the first column that could show it.
-        place = step if columns is True else min(bisect_left([end for _, end in columns], step), len(columns) - 1)
-        at_place[place] += group
-    flags, rules = [], []
-    for place, group in at_place.items():
-        group.sort(key=_gravity)
+        position = step if columns is True else min(bisect_left([end for _, end in columns], step), len(columns) - 1)
+        by_position[position] += group
+    markers, vertical_lines = [], []
+    for position, group in by_position.items():
+        group.sort(key=_severity_order)
         colour = {"error": theme.broken, "warning": theme.infinite}.get(group[0].severity, theme.muted)
-        flags.append(_flag(place, group, colour, theme))
+        markers.append(_marker_annotation(position, group, colour, theme))
         if columns is True:
-            pen = {"color": colour, "width": 1}
-            span = {"x0": place, "x1": place, "yref": "paper", "y0": 0, "y1": 1}
-            rules.append({"type": "line", "line": pen, "opacity": 0.35, "layer": "below", **span})
-    added = {"annotations": [*layout.get("annotations", ()), *flags], "shapes": [*layout.get("shapes", ()), *rules]}
+            line_style = {"color": colour, "width": 1}
+            span = {"x0": position, "x1": position, "yref": "paper", "y0": 0, "y1": 1}
+            vertical_lines.append({"type": "line", "line": line_style, "opacity": 0.35, "layer": "below", **span})
+    added = {
+        "annotations": [*layout.get("annotations", ()), *markers],
+        "shapes": [*layout.get("shapes", ()), *vertical_lines],
+    }
     return figure | {"layout": layout | added}
 
 
-def _gravity(alert: Alert) -> tuple[bool, bool, int]:
+def _severity_order(alert: Alert) -> tuple[bool, bool, int]:
     return alert.severity != "error", alert.severity != "warning", alert.step
 
 
-def _flag(place: int, group: Sequence[Alert], colour: str, theme: Theme) -> dict[str, Any]:
+def _marker_annotation(position: int, group: Sequence[Alert], colour: str, theme: Theme) -> dict[str, Any]:
     lines = []
-    for alert in group[:_MOST_IN_A_HOVER]:
-        lines.append(f"<b>Step {alert.step:,}, {escape(alert.severity)}: {escape(alert_place(alert))}</b>")
-        lines += map(escape, textwrap.wrap(alert_words(alert), 64, max_lines=4))
-    if len(group) > _MOST_IN_A_HOVER:
-        lines.append(f"and {len(group) - _MOST_IN_A_HOVER:,} more")
+    for alert in group[:_MAX_ALERTS_PER_HOVER]:
+        lines.append(f"<b>Step {alert.step:,}, {escape(alert.severity)}: {escape(alert_heading(alert))}</b>")
+        lines += map(escape, textwrap.wrap(alert_sentence(alert), 64, max_lines=4))
+    if len(group) > _MAX_ALERTS_PER_HOVER:
+        lines.append(f"and {len(group) - _MAX_ALERTS_PER_HOVER:,} more")
     return {
         "text": {"error": "✖", "warning": "▼"}.get(group[0].severity, "●"),
-        "x": place,
+        "x": position,
         "yref": "paper",
         "y": 1,
         "xanchor": "center",

@@ -14,13 +14,13 @@ FORMAT = "deepseed-export"
 
 _OPENING = f'{{"format":"{FORMAT}","version":{VERSION},"log":['.encode()
 _CLOSING = b"]}"
-_SNIFFED = 4096  # bytes at either end: a tool that sorts keys leaves "format" first, but others may not
+_SNIFF_BYTES = 4096  # bytes at either end: a tool that sorts keys leaves "format" first, but others may not
 
 
 def is_export(path: Path) -> bool:
     with path.open("rb") as file:
-        start = file.read(_SNIFFED)
-        file.seek(max(path.stat().st_size - _SNIFFED, 0))
+        start = file.read(_SNIFF_BYTES)
+        file.seek(max(path.stat().st_size - _SNIFF_BYTES, 0))
         return f'"{FORMAT}"'.encode() in start + file.read() and not start.startswith(b'{"format":"deepseed-run"')
 
 
@@ -38,19 +38,19 @@ def write_export(source: Path, file: IO[bytes]) -> None:
 def read_entries(path: Path) -> Iterator[tuple[int, Any]]:
     """An export's entries, each with its line or else its place in the list. A damaged one is None."""
     with path.open("rb") as file:
-        if file.readline(_SNIFFED).removeprefix(codecs.BOM_UTF8).strip() == _OPENING:
+        if file.readline(_SNIFF_BYTES).removeprefix(codecs.BOM_UTF8).strip() == _OPENING:
             # Still as we wrote it, so it can be read a line at a time, and one bad line costs no other.
             for number, line in enumerate(map(bytes.strip, file), 2):
                 if line and line != _CLOSING:
                     yield number, parse(line.removesuffix(b","))
             return
-    whole = parse(path.read_bytes())
-    if not isinstance(whole, dict) or whole.get("format") != FORMAT:
+    document = parse(path.read_bytes())
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f"{path} is not a DeepSeed export: it is not one JSON object of the format {FORMAT!r}.")
-    check_version(whole.get("version"), str(path))
-    if not isinstance(whole.get("log"), list):
+    check_version(document.get("version"), str(path))
+    if not isinstance(document.get("log"), list):
         raise ValueError(f"{path} is a damaged export: it has no 'log' list.")
-    yield from enumerate(whole["log"], 1)
+    yield from enumerate(document["log"], 1)
 
 
 def _source_entries(source: Path) -> Iterator[Any]:

@@ -13,7 +13,7 @@ _SECTIONS = (b"layers", b"bins", b"ranks")
 
 
 @dataclass(frozen=True, slots=True)
-class Shelved:
+class LazySection:
     """Where one section of one record lies."""
 
     path: Path
