@@ -6,7 +6,7 @@
 The run is synthetic: 96 gated layers, 23 scalars on every step at full precision, and every per-layer metric on each
 deep step. The log is in the page cache. The server is a real `deepseed serve`, and the page is in headless Chromium,
 with an empty cache. Times are wall-clock, with the server's own CPU seconds beside them. First charts are the
-median of five starts. It exits with 1 on a miss.
+median of five starts. The exit status is 1 if a target is missed.
 """
 
 from __future__ import annotations
@@ -68,7 +68,7 @@ DEEP_STEP_SCALARS = {f"memory/{part}_bytes": 1e10 for part in ("parameters", "gr
 
 
 class SyntheticLog:
-    """Writes the run. Encoding a million records afresh would take minutes, so they are drawn from a pool."""
+    """Writes the synthetic run. Records are drawn from a pre-encoded pool, since encoding a million takes minutes."""
 
     def __init__(self, directory: Path, steps: int, every: int) -> None:
         self._random, self._every, self.step = np.random.default_rng(0), every, 0
@@ -83,6 +83,8 @@ class SyntheticLog:
         self.add(steps)
 
     def _encoded_body(self, deep: bool, spike: bool = False) -> bytes:
+        """A random record's encoded line, without the step and time at its start."""
+
         def noisy(value: float, count: int) -> list[float]:
             return (value * self._random.uniform(0.95, 1.05, count)).tolist()
 
@@ -107,7 +109,7 @@ class SyntheticLog:
 
 
 def timed(process: psutil.Process, work: Callable[[], object]) -> tuple[float, float]:
-    """Wall seconds, and the process's CPU seconds."""
+    """Run ``work``, and return the wall-clock seconds and the CPU seconds that ``process`` used."""
     cpu, wall = sum(process.cpu_times()[:2]), time.perf_counter()
     work()
     return time.perf_counter() - wall, sum(process.cpu_times()[:2]) - cpu
@@ -135,7 +137,7 @@ def spike_is_drawn(tab: Any, step: int) -> bool:
 
 
 def live_update(tab: Any, log: SyntheticLog, process: psutil.Process) -> tuple[float, float]:
-    """From a step's being written to its being drawn in the Overview: the slowest of five."""
+    """The time from writing a step until the Overview draws it, as wall and CPU seconds. The slowest of five tries."""
 
     def one_step() -> None:
         log.add(1)
@@ -149,7 +151,7 @@ def live_update(tab: Any, log: SyntheticLog, process: psutil.Process) -> tuple[f
 
 
 def first_charts(log: SyntheticLog, browser: Any) -> tuple[float, float, float]:
-    """With a new server and a new page: wall seconds, the server's CPU seconds, and the browser's."""
+    """The time until a new page on a new server shows its charts: wall, server CPU and browser CPU seconds."""
     with serve(log.path.parents[1]) as server:
         with log.path.open("rb") as file:  # the system may have dropped it from the page cache
             while file.read(1 << 24):
@@ -226,6 +228,7 @@ def print_result(result: dict[str, Any]) -> None:
 
 
 def check_targets(results: list[dict[str, Any]]) -> dict[str, bool]:
+    """Whether each performance target was met, by its description."""
     met = {
         "the spike is kept": all(result["spike"] for result in results),
         "under 1 GB": all(max(result["server_mb"], result["report_process_mb"]) < 1000 for result in results),

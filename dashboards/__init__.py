@@ -1,1 +1,1 @@
-"""The page shell that draws the figures: HTML, CSS and ES modules, with no build step."""
+"""The dashboard's front end, which draws the figures: HTML, CSS and ES modules, with no build step."""

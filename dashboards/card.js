@@ -1,4 +1,4 @@
-// One chart on the page: its words, its controls, and its figure or why there is none.
+// One chart on the page: its captions, its controls, and its figure or the reason that it has none.
 import { createControl } from "./controls.js";
 import { element, fromTemplate } from "./dom.js";
 import { stepsOf, zoomed } from "./zoom.js";
@@ -11,7 +11,7 @@ export class Card {
   #on;
   #resizer = new ResizeObserver(() => this.#fit());
 
-  /** `on` has `choose` and `zoomTo` for a run's chart, or `pick`, which gets a clicked point's `customdata`. */
+  /** `on` holds callbacks: `choose` and `zoomTo` for a run's chart, or `pick` for a clicked point's `customdata`. */
   constructor(name, on) {
     this.root.dataset.chart = name;
     this.#on = on;
@@ -84,7 +84,7 @@ export class Card {
   }
 
   #fit() {
-    const width = this.#plot.clientWidth; // 0 while another of the host's tabs is in front
+    const width = this.#plot.clientWidth; // 0 while another TensorBoard tab is shown
     if (width && this.#plot.layout && width !== this.#plot.layout.width) Plotly.relayout(this.#plot, { width });
   }
 }

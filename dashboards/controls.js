@@ -1,4 +1,4 @@
-// The inputs on a chart, by the `kind` that the server names. `choose(null)` goes back to the chart's default.
+// A chart's sliders and menus, by the `kind` that the server sends. `choose(null)` restores the chart's default.
 import { fillSelect, fromTemplate } from "./dom.js";
 
 function stepControl(choose) {
@@ -12,7 +12,7 @@ function stepControl(choose) {
   slider.onchange = () => choose(stops[slider.value]);
   box.onchange = () => {
     if (box.value === "") return choose(null);
-    // The arrows move by one, which would snap straight back: go to the next measured step instead.
+    // The box's arrows add or subtract 1, which would snap back to the same step. Go to the next measured step.
     if (!typed) return choose(stops[stops.indexOf(shown) + Math.sign(box.valueAsNumber - shown)] ?? shown);
     choose(Math.round(Math.min(Math.max(box.valueAsNumber, 0), stops.at(-1))));
   };
@@ -23,7 +23,7 @@ function stepControl(choose) {
     update({ label, value, options }, chosen) {
       slider.ariaLabel = box.ariaLabel = label;
       latest.ariaPressed = String(!chosen);
-      if (slider.matches(":active")) return; // a reload must not pull the thumb from the reader's hand
+      if (slider.matches(":active")) return; // do not move the slider while the user is dragging it
       [stops, shown] = [options, value];
       slider.max = stops.length - 1;
       slider.value = stops.indexOf(value);

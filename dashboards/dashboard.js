@@ -1,13 +1,13 @@
-// The page: a run picker, the views, and their cards. It knows no chart; its source sends them all.
+// The page: a run picker, the views, and their cards. All charts are defined in Python and come from `source`.
 import { Card } from "./card.js";
 import { element, fillSelect, recall, remember } from "./dom.js";
 import { showComparison, showOverview, showSummary } from "./summary.js";
 
-const AROUND = 50; // steps on either side of a finding
+const AROUND = 50; // steps shown on each side when zooming to a finding
 const NO_RUNS =
   "There is no DeepSeed run here yet. Add DeepSeedCallback() to a Trainer, or watch(model, optimizer) to a loop, " +
   "and point it at this log directory. Only local folders are read.";
-const PLAN = { name: "plan", title: "Plan" }; // the one view that is not of a run
+const PLAN = { name: "plan", title: "Plan" }; // the only view that does not show a run
 
 export class Dashboard {
   #root;
@@ -40,7 +40,7 @@ export class Dashboard {
     for (const end of ["pointerup", "pointercancel"]) document.addEventListener(end, () => this.#release());
   }
 
-  /** The names of the runs on show. */
+  /** The names of the selected run and the runs compared with it. */
   get shown() {
     return this.#run ? [this.#run, ...this.#compare] : [];
   }
@@ -55,7 +55,7 @@ export class Dashboard {
     return this.refresh();
   }
 
-  /** A refresh that can wait: it cuts short no request, and redraws no chart under the reader's hand. */
+  /** A low-priority refresh. It is postponed while a request is in flight or the user is dragging on a chart. */
   catchUp() {
     this.#behind = Boolean(this.#request) || this.#dragging;
     if (!this.#behind) this.refresh();
@@ -67,7 +67,7 @@ export class Dashboard {
     this.refresh();
   }
 
-  /** Looks for new runs and new steps. It never leaves the run on show while that still exists. */
+  /** Looks for new runs and new steps. The selected run stays selected as long as it exists. */
   refresh() {
     return this.#attempt(async (signal) => {
       const { runs, views: ofRuns } = (this.#list = await this.#source.list(signal));
@@ -150,7 +150,7 @@ export class Dashboard {
   #choose(name, value) {
     if (value === null) delete this.#choices[name];
     else this.#choices[name] = value;
-    // Only the charts with this control change, unless we are about to cut short a request for others.
+    // Redraw only the charts that have this control, unless this aborts a pending request for other charts.
     const affected = [...this.#cards].filter(([, card]) => card.controls.has(name)).map(([chart]) => chart);
     const only = this.#request ? [] : affected;
     this.#attempt((signal) => this.#draw(signal, only));
@@ -183,7 +183,7 @@ export class Dashboard {
       this.#showBusy();
     });
     const studio = await this.#studio.catch((error) => {
-      this.#studio = null; // the next look tries again
+      this.#studio = null; // retry when the view is next opened
       throw error;
     });
     await studio.show(this.#theme, this.#run);
@@ -202,7 +202,7 @@ export class Dashboard {
     Object.assign(this.#part(".zoom"), { textContent: `Steps ${steps?.join("–")} ✕`, hidden: !steps });
   }
 
-  /** Runs one update in place of any that is under way, and shows its error above what is already drawn. */
+  /** Runs an update, aborting any that is in flight. An error is shown above the charts already drawn. */
   async #attempt(update) {
     this.#request?.abort();
     const request = (this.#request = new AbortController());

@@ -1,4 +1,4 @@
-// Text reaches the page only through these and `textContent`, so a name is never read as markup.
+// DOM helpers. Text enters the page only through these and `textContent`, so a name is never parsed as HTML.
 
 export function element(tag, text, className) {
   const made = document.createElement(tag);
@@ -11,7 +11,7 @@ export function fromTemplate(id) {
   return document.getElementById(id).content.firstElementChild.cloneNode(true);
 }
 
-/** Fills a menu with [value, label] pairs. An unchanged one is left alone, in case it is open. */
+/** Fills a menu with [value, label] pairs. An unchanged menu is not rebuilt, since it may be open. */
 export function fillSelect(select, options, value) {
   const shown = [...select.options].map((option) => [option.value, option.textContent]);
   if (JSON.stringify(shown) !== JSON.stringify(options)) {
@@ -20,7 +20,7 @@ export function fillSelect(select, options, value) {
   if (select.value !== value) select.value = value;
 }
 
-// Picks outlive a reload of the browser's tab. Storage throws where the browser blocks it, as in some notebooks.
+// Selections are stored so that they survive a page reload. Storage throws where it is blocked, as in some notebooks.
 export function recall(key) {
   try {
     return sessionStorage.getItem(`deepseed.${key}`);
@@ -33,7 +33,7 @@ export function remember(key, value) {
   try {
     sessionStorage.setItem(`deepseed.${key}`, value);
   } catch {
-    // The pick then lasts as long as the page.
+    // Without storage, the selection lasts until the page is reloaded.
   }
   return value;
 }

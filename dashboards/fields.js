@@ -1,4 +1,4 @@
-// The studio's inputs. The server describes each field; they are updated in place, so that the focus stays put.
+// The studio's inputs. The server describes each field, and fields are updated in place to keep the focus.
 import { element, fillSelect } from "./dom.js";
 
 const MOST_BYTES = 8 << 20;
@@ -13,10 +13,10 @@ const INPUTS = {
 
 export const valueOf = (input) => (input.type === "checkbox" ? input.checked : input.value.trim() || null);
 
-/** The chosen config.json, short enough for an address: without such lists as a classifier's thousand labels. */
+/** Reads the chosen config.json, dropping long lists such as a classifier's labels so that it fits in a URL. */
 export async function modelIn(input) {
   const [file] = input.files;
-  input.value = ""; // or the same file could not be opened twice
+  input.value = ""; // otherwise choosing the same file again would fire no event
   const isLong = (key, value) => key && value && typeof value === "object" && Object.keys(value).length > MOST_ITEMS;
   try {
     if (file.size > MOST_BYTES) throw new RangeError();
@@ -75,7 +75,7 @@ export function showGroups(form, groups) {
   });
 }
 
-/** Calls back with an input whose value is complete. Until then, no update overwrites what is being typed. */
+/** Calls back with an input once its edit is complete. Until then, updates do not overwrite what is being typed. */
 export function onEdit(form, callback) {
   form.onsubmit = (event) => event.preventDefault();
   form.oninput = ({ target }) => (target.typing = true);

@@ -1,11 +1,11 @@
-// Keeps a served page up to date. The server sends a stamp at least every second; when none arrives, as behind a proxy
-// that buffers events, the page asks for it instead.
+// Keeps a served page up to date. The server sends a `stamp`, a fingerprint of the runs, at least every second.
+// When none arrives, as behind a proxy that buffers events, the page polls for it instead.
 import { address, api } from "./server.js";
 
 const TICK_MS = 500;
 const QUIET_MS = 1500;
 const RECONNECT_MS = 30_000;
-const STALE_MS = 15_000; // with no news, "2 minutes ago" and "silent" still move on
+const STALE_MS = 15_000; // refresh even without changes, to update "2 minutes ago" and the "silent" state
 const WORDS = { events: "Live", polling: "Live", lost: "Offline" };
 const HOW = { events: "Updates are pushed", polling: "Updates are polled" };
 
@@ -22,7 +22,7 @@ export function follow(dashboard, badge) {
   }
 
   async function tick() {
-    // A browser allows six connections to a server, so a hidden page gives its own up.
+    // A browser allows six connections to a server, so a hidden page closes its event stream.
     const query = document.hidden ? null : String(new URLSearchParams(dashboard.shown.map((run) => ["run", run])));
     const refused = stream?.readyState === EventSource.CLOSED && performance.now() - opened > RECONNECT_MS;
     if (query !== watched || refused) {
@@ -34,7 +34,7 @@ export function follow(dashboard, badge) {
         take(data, "events");
       });
     } else if (query !== null && performance.now() - heard > QUIET_MS) {
-      // A parameter of its own, or the browser's cache would queue it behind the stream.
+      // `&poll` makes the URL differ from the stream's, or the browser's cache would queue this request behind it.
       const polled = api("events", `${query}&poll`, { signal: AbortSignal.timeout(10_000) });
       await polled.then((reply) => take(reply.stamp, "polling"), (error) => take(null, "lost", error.message));
     }

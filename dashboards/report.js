@@ -1,4 +1,4 @@
-// A report's way in. Its figures and Plotly are in the page itself, put there by views/html_report.py.
+// The entry point of an HTML report. Its figures and Plotly are embedded in the page by views/html_report.py.
 import { element } from "./dom.js";
 import { standAlone } from "./standalone.js";
 
@@ -9,7 +9,7 @@ function unpack(id) {
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
 }
 
-/** The stored variant of a chart that is nearest to what the reader has picked. */
+/** The stored variant of a chart that is nearest to the user's selection. */
 function variantOf(chart, asked) {
   const [control] = chart.controls;
   let value = asked[control?.name];
@@ -20,7 +20,7 @@ function variantOf(chart, asked) {
 }
 
 function withArrays(chart, arrays) {
-  const figure = structuredClone(chart.figure); // Plotly writes into what it is given
+  const figure = structuredClone(chart.figure); // Plotly mutates the figure that it is given
   for (const trace of figure?.data ?? []) {
     for (const key of ["x", "y", "z", "customdata"]) if (key in trace) trace[key] = JSON.parse(arrays[trace[key]]);
   }

@@ -8,7 +8,7 @@ export class Search {
   #job = null;
   #layout = null;
 
-  /** `find` takes the limits and gives the table. `apply` takes a row's changes. */
+  /** `find` takes the search limits and returns the table. `apply` takes the settings that a row changes. */
   constructor(root, find, apply) {
     this.#root = root;
     this.#apply = apply;
@@ -20,7 +20,7 @@ export class Search {
     };
   }
 
-  /** Results stay for as long as only the layout changes. */
+  /** Search results are kept while only the layout changes, and cleared when the job changes. */
   show({ fields, job, layout }) {
     const parent = this.#root.querySelector(".fields");
     const typed = (name) => [...parent.querySelectorAll("[name]")].find((input) => input.name === name)?.value;

@@ -1,9 +1,9 @@
-// The way in for `deepseed serve`: live updates, and files dropped on the page.
+// The entry point for `deepseed serve`. It adds live updates, and uploads files that are dropped on the page.
 import { follow } from "./live.js";
 import { api, loadShell, serverSource } from "./server.js";
 import { standAlone } from "./standalone.js";
 
-const PIECE = 8 << 20; // under the server's limit on a request
+const PIECE = 8 << 20; // bytes per upload chunk, below the server's limit on a request's size
 const NO_RUNS =
   "There is no run here yet. One appears by itself when a job writes into this folder or pushes to this server. " +
   "You can also drop a run log or an exported .json on this page.";

@@ -1,4 +1,4 @@
-// Requests. Addresses are relative to this file, so the page works under any prefix or proxy.
+// Requests to the server. URLs are relative to this file, so the page works under any prefix or proxy.
 
 export const address = (path) => new URL(path, import.meta.url);
 
@@ -18,7 +18,7 @@ export async function api(route, query, options) {
   return (await get(url, options)).json();
 }
 
-/** Where a served page gets its runs. A report has a source of its own, with the same methods. */
+/** The data source of a served page. An HTML report has its own source with the same methods. */
 export const serverSource = {
   canCompare: true,
   list: (signal) => api("runs", [], { signal }),
@@ -32,7 +32,7 @@ export const serverSource = {
   studio: async (root, busy) => (await import("./studio.js")).createStudio(root, busy),
 };
 
-/** A file of markup, once its style sheet is in place. */
+/** Fetches an HTML fragment, and resolves once its style sheet has loaded too. */
 export async function loadPart(markup, styles) {
   const link = Object.assign(document.createElement("link"), { rel: "stylesheet", href: address(styles) });
   const [reply] = await Promise.all([get(address(markup)), attach(link)]);
@@ -49,7 +49,7 @@ export function loadPlotly() {
     await attach(Object.assign(document.createElement("script"), { src }));
     if (window.Plotly) return;
     plotly = null; // the next reload tries again
-    await get(src); // a script element hides the server's reason
+    await get(src); // fetch it directly, because a script element hides the server's error message
     throw new Error("Plotly's script did not load. Run: pip install --force-reinstall plotly");
   })();
   return plotly;

@@ -1,4 +1,4 @@
-// What a page has to do for itself when no TensorBoard is around it: its theme.
+// Starts the dashboard outside TensorBoard, where the page has to manage its own theme.
 import { Dashboard } from "./dashboard.js";
 import { recall, remember } from "./dom.js";
 

@@ -1,4 +1,4 @@
-// The words above the charts: the line of facts, the overview, and the table of what changed.
+// The text above the charts: the run's summary, the overview, and the table that compares runs.
 import { element, fromTemplate } from "./dom.js";
 
 const UNITS = [["day", 86400], ["hour", 3600], ["minute", 60], ["second", 1]];
@@ -23,7 +23,7 @@ export function showSummary(root, { state, age_s: age, facts = [], warnings = []
   root.querySelector(".warnings").replaceChildren(...warnings.map((warning) => element("p", warning)));
 }
 
-/** Redraws a part only when its data changes, so that a live run leaves the reader's selection and scrolling alone. */
+/** Whether a part's data has changed. Redrawing only then preserves text selection and scrolling in a live run. */
 function changed(part, data) {
   const text = JSON.stringify(data);
   return part.drawn !== text && Boolean((part.drawn = text));

@@ -1,4 +1,4 @@
-// TensorBoard's way in. All that the page knows about TensorBoard is here: its theme and its reloads.
+// The entry point of the TensorBoard tab. All TensorBoard-specific code is here: following its theme and reloads.
 import { Dashboard } from "./dashboard.js";
 import { loadShell, serverSource } from "./server.js";
 
@@ -8,7 +8,7 @@ export async function render() {
   document.documentElement.dataset.theme = theme();
   document.body.innerHTML = await loadShell();
   const dashboard = new Dashboard(document.body, serverSource, theme());
-  // No message announces the theme, but the frame is same-origin and can watch its host.
+  // TensorBoard sends no message when its theme changes, but this frame is same-origin and can observe its parent.
   if (host) new MutationObserver(() => dashboard.setTheme(theme())).observe(host, { attributeFilter: ["class"] });
   dashboard.setTheme(theme());
   onReload(() => dashboard.refresh());

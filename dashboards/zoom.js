@@ -1,5 +1,5 @@
-// One zoom for all charts, counted in steps. A figure whose x axis is steps says so in `layout.meta.steps`:
-// `true` for a true axis, or each column's first and last step for a heatmap.
+// The zoom that all charts share, in steps. A figure whose x axis is steps says so in `layout.meta.steps`:
+// `true` for a numeric axis, or each column's first and last step for a heatmap.
 
 /** The first and last step that a figure's x axis shows, or null if it does not show steps. */
 export function stepsOf({ meta, xaxis }) {
@@ -10,7 +10,7 @@ export function stepsOf({ meta, xaxis }) {
   return [column(low)[0], column(high)[1]];
 }
 
-/** The layout at a zoom. While a `uirevision` stays the same, Plotly keeps what the reader did to that part. */
+/** The layout with the zoom applied. Plotly keeps the user's changes to a part while its `uirevision` is unchanged. */
 export function zoomed(layout, { steps, resets }, title) {
   const xaxis = { ...layout.xaxis };
   const columns = layout.meta?.steps;
@@ -25,6 +25,6 @@ function rangeOf(columns, [first, last]) {
   if (columns === true) return first < last ? [first, last] : [first - 1, last + 1];
   const low = columns.findIndex(([, end]) => end >= first);
   const high = columns.findLastIndex(([start]) => start <= last);
-  // Between two deep steps, these cross over and give the column on either side.
+  // If the zoom lies between two deep steps, `low` exceeds `high`, and the range covers the column on each side.
   return low < 0 || high < 0 ? null : [Math.min(low, high) - 0.5, Math.max(low, high) + 0.5];
 }

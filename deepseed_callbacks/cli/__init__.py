@@ -20,7 +20,7 @@ _COMMANDS = {
 
 
 class CommandError(Exception):
-    """A fault that the user can mend, shown without a traceback."""
+    """An error that the user can fix. It is printed without a traceback, and the exit status is 2."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,7 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
-        module = import_module(f".{name}", __name__)  # these import their libraries only when they run
+        # Subcommand modules import their heavy dependencies only when they run.
+        module = import_module(f".{name}", __name__)
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         module.add_arguments(command)
         command.set_defaults(run=module.run)

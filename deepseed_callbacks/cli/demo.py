@@ -1,4 +1,4 @@
-"""`deepseed demo`."""
+"""`deepseed demo`: trains a small model, then shows the run in TensorBoard."""
 
 from __future__ import annotations
 
@@ -44,6 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _serve(runs: Path, port: int | None) -> None:
+    """Run TensorBoard on loopback until SIGINT or SIGTERM."""
     from tensorboard import program
 
     board = program.TensorBoard()

@@ -1,4 +1,4 @@
-"""The demo's job: a language model of Python's own reference manual, which ships with Python."""
+"""The demo's training job: a language model trained on Python's reference manual, which ships with Python."""
 
 from __future__ import annotations
 
@@ -14,15 +14,17 @@ from ..frameworks.trainer import DeepSeedCallback
 from ..nn import add_attention_gates
 from . import CommandError
 
-_SEQUENCE_LENGTH = 64
+_SEQUENCE_LENGTH = 64  # tokens per example
 _EVAL_EXAMPLES = 32
 
 
 def _corpus() -> str:
-    return re.sub(r"([ *=+-])\1{2,}", r"\1", "\n".join(topics.values()))  # without indents and table rules
+    # Collapse indentation and the ruled lines of tables.
+    return re.sub(r"([ *=+-])\1{2,}", r"\1", "\n".join(topics.values()))
 
 
 def _small_model() -> tuple[Any, list[int]]:
+    """A small byte-level Llama with attention gates, and the corpus as token ids."""
     config = transformers.LlamaConfig(
         vocab_size=256,
         hidden_size=96,
@@ -35,6 +37,7 @@ def _small_model() -> tuple[Any, list[int]]:
 
 
 def _pretrained_model(name: str) -> tuple[Any, list[int]]:
+    """A pretrained causal model, with attention gates if it supports them, and the corpus as token ids."""
     try:
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
@@ -68,7 +71,7 @@ def train(model_name: str | None, steps: int | None, output_dir: Path) -> Path |
         report_to="tensorboard",
         dataloader_pin_memory=torch.cuda.is_available(),
     )
-    callback = DeepSeedCallback(every=max(steps // 60, 1))  # far denser than the default, for fuller charts
+    callback = DeepSeedCallback(every=max(steps // 60, 1))  # far more deep steps than by default, to fill the charts
     transformers.Trainer(
         model,
         arguments,

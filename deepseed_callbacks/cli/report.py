@@ -1,4 +1,4 @@
-"""`deepseed report`."""
+"""`deepseed report`: writes runs as an HTML page, a PNG, a PDF, a CSV table or a JSON export."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError(str(error)) from None
     if any(output.exists() and output.samefile(reader.directory) for reader in readers):
         raise CommandError(f"{output} is the run itself. Write to another file.")
-    # Beside it and then renamed, so that a failure leaves an earlier report whole.
+    # Write to a temporary file and rename it, so that a failure leaves an earlier report intact.
     partial = output.with_name(f".{output.name}.{os.getpid()}.partial")
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _by_name(readers: Sequence[RunReader]) -> dict[str, RunReader]:
-    """Each run once, under as few of its path's last parts as tell them all apart."""
+    """Name each distinct run by the shortest path suffix that tells all the runs apart."""
     by_path = {Path(os.path.abspath(reader.directory)): reader for reader in readers}
     depth = 1
     while len({path.parts[-depth:] for path in by_path}) < len(by_path):

@@ -1,4 +1,4 @@
-"""`deepseed serve`."""
+"""`deepseed serve`: shows a folder's runs live, and receives runs pushed by jobs on other machines."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
     env_token = None if arguments.token else _token_from_environment()
     access = Access(arguments.token or env_token or secrets.token_urlsafe(24), exposed, tuple(arguments.allow_origin))
     with ExitStack() as stack:
-        for number in (signal.SIGINT, signal.SIGTERM):  # either must end the tunnel too
+        for number in (signal.SIGINT, signal.SIGTERM):  # both signals must also stop the tunnel
             stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
         try:
             program = find_cloudflared() if arguments.tunnel else None
@@ -84,9 +84,8 @@ def run(arguments: argparse.Namespace) -> int:
             if program:
                 local = _address(("::1" if host == "::" else "127.0.0.1") if all_interfaces else host, port)
                 tunnel = stack.enter_context(closing(Tunnel(program, local)))
-            printed_token = (
-                f"${_TOKEN_VARIABLE}" if env_token else access.token
-            )  # a container's output is kept and widely read
+            # A token from the environment is not printed, since a container's logs are stored and widely read.
+            printed_token = f"${_TOKEN_VARIABLE}" if env_token else access.token
             _print_addresses(directory, address, tunnel.address() if tunnel else None, printed_token, exposed)
             _wait(tunnel)
         except TunnelError as error:
@@ -97,7 +96,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _token_from_environment() -> str | None:
-    text = os.environ.get(_TOKEN_VARIABLE, "").strip()  # a secret made from a file ends in a newline
+    text = os.environ.get(_TOKEN_VARIABLE, "").strip()  # a secret created from a file ends in a newline
     try:
         return _token(text) if text else None
     except argparse.ArgumentTypeError as error:
@@ -131,6 +130,7 @@ def _print_addresses(directory: Path, address: str, public: str | None, token: s
 
 
 def _wait(tunnel: Tunnel | None) -> None:
+    """Block until interrupted. Warn once if the tunnel exits in the meantime."""
     never = threading.Event()
     while not never.wait(0.5):
         if tunnel and not tunnel.is_open:

@@ -1,4 +1,4 @@
-"""`deepseed status`."""
+"""`deepseed status`: prints a run's state, progress and findings."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     from ..runs.history import History
     from ..runs.status import Status
 
-_POLL_INTERVAL_S = 1.0
-_MAX_FINDINGS = 10
-_BAR_WIDTH = 40
+_POLL_INTERVAL_S = 1.0  # between reads of the log with --watch
+_MAX_FINDINGS = 10  # printed as text; --json lists them all
+_BAR_WIDTH = 40  # characters
 _STYLES = {"good": "green", "info": "cyan", "warning": "yellow", "error": "red"}
 
 
@@ -49,6 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _follow(path: Path, watch: bool) -> Iterator[tuple[str, History, Status]]:
+    """Yield the run's name, history and status once. With ``watch``, yield again on each change until the run ends."""
     from ..runs.locate import open_run, run_name
     from ..runs.status import status_of
 
@@ -78,7 +79,7 @@ def _render(name: str, history: History, status: Status) -> RenderableType:
     verdict, done, text = health(status), progress(history, status), Text()
 
     def add(content: str, style: str = "", end: str = "\n") -> None:
-        # A name from a log must not drive the terminal, nor fail on one that lacks its letters.
+        # Text from a log must not inject terminal escapes, or fail on a terminal that cannot encode it.
         content = "".join(letter if letter.isprintable() else " " for letter in content)
         encoding = sys.stdout.encoding or "utf-8"
         text.append(content.encode(encoding, "replace").decode(encoding) + end, style)

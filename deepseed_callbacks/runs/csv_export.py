@@ -1,4 +1,4 @@
-"""Runs' scalars as CSV."""
+"""Writes the scalars of one or more runs as CSV."""
 
 from __future__ import annotations
 
@@ -10,11 +10,14 @@ import numpy as np
 
 from .history import History
 
-_CHUNK_ROWS = 10_000
+_CHUNK_ROWS = 10_000  # rows built at a time, to bound the memory that a long run needs
 
 
 def write_csv(histories: Mapping[str, History], file: IO[str]) -> None:
-    """A row per step and a column per key, after a ``run`` column if there are several. Absent values are empty."""
+    """Write a row per step and a column per key, with a leading ``run`` column if there are several runs.
+
+    Absent values are empty cells.
+    """
     keys = list(
         dict.fromkeys(key for history in histories.values() for key, series in history.scalars.items() if series)
     )
@@ -34,5 +37,5 @@ def write_csv(histories: Mapping[str, History], file: IO[str]) -> None:
 
 
 def _escape_formula(name: str) -> str:
-    """A spreadsheet runs a cell that starts like a formula."""
+    """Prefix a quote to a name that a spreadsheet would otherwise evaluate as a formula."""
     return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) or name.startswith(("\t", "\r")) else name

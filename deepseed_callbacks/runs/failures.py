@@ -1,4 +1,7 @@
-"""The errors that dying ranks leave beside the run log, since rank 0 is often killed before it hears of them."""
+"""Reads the failure files that crashing ranks write next to the run log.
+
+The run log often lacks these errors, because rank 0 is killed before it learns of them.
+"""
 
 from __future__ import annotations
 
@@ -10,45 +13,49 @@ from pathlib import Path
 from .parsing import parse
 
 _FAILURE_FILE = re.compile(r"rank-(\d{1,9})-failure\.jsonl")
-_TAIL_BYTES = 1 << 20  # holds the error and the reading before it
+_TAIL_BYTES = 1 << 20  # enough of a file's end to hold the error and the line of metrics before it
 _STEP_PREFIX = re.compile(rb'\{"step":(\d{1,18}),')
 
 
 @dataclass(frozen=True)
 class Failure:
+    """The error that ended one rank."""
+
     rank: int
     time: float  # seconds since the epoch
     error: str
-    last_step: int | None  # that this rank finished
+    last_step: int | None  # the last step that this rank finished
 
 
 def failure_files(directory: Path) -> dict[int, Path]:
+    """The failure files in a run directory, by rank."""
     matches = (_FAILURE_FILE.fullmatch(name) for name in os.listdir(directory))
     return dict(sorted((int(match[1]), directory / match[0]) for match in matches if match))
 
 
 class FailureReader:
-    """Follows one run directory's failure files, reading each only when it has changed."""
+    """Reads one run directory's failure files, parsing a file again only when it has changed."""
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         self._cache: dict[Path, tuple[tuple[int, int], Failure | None]] = {}
 
     def read(self) -> list[Failure]:
-        """Each rank's latest failure, the earliest first."""
+        """Each rank's latest failure, sorted by time."""
         cache = {}
         for rank, path in failure_files(self._directory).items():
             try:
                 status = path.stat()
                 version, cached = (status.st_mtime_ns, status.st_size), self._cache.get(path)
                 cache[path] = cached if cached and cached[0] == version else (version, _last_failure(path, rank))
-            except OSError:  # the run itself can still be read
+            except OSError:  # an unreadable failure file must not keep the run from being read
                 continue
         self._cache = cache
         return sorted((failure for _, failure in cache.values() if failure), key=lambda failure: failure.time)
 
 
 def _last_failure(path: Path, rank: int) -> Failure | None:
+    """The last valid error in a failure file, with the step of the line before it."""
     with path.open("rb") as file:
         file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
         lines = file.read().splitlines()

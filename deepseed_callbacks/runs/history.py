@@ -1,4 +1,4 @@
-"""A run's values in memory, stored by column so that long runs stay small."""
+"""A run's values in memory, stored by column so that long runs take little memory."""
 
 from __future__ import annotations
 
@@ -18,19 +18,13 @@ from .series import Floats, Series, Steps
 
 __all__ = ["PARSE_ERRORS", "Bins", "Floats", "Grid", "History", "Series", "Steps"]
 
-PARSE_ERRORS = (
-    ValueError,
-    TypeError,
-    KeyError,
-    AttributeError,
-    OverflowError,
-    RecursionError,
-)  # what a bad line raises
+# The exceptions that parsing a malformed line can raise.
+PARSE_ERRORS = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
 
 
 @cache
 def _rank_numbers(count: int) -> range:
-    return range(count)  # one object for all rows, since `Grid.arrays` tells labels apart by identity
+    return range(count)  # cached so that all rows share one object: `Grid.arrays` groups label lists by identity
 
 
 def _parse_row(labels: Sequence[Hashable], cells: Sequence[Any]) -> Floats:
@@ -41,7 +35,7 @@ def _parse_row(labels: Sequence[Hashable], cells: Sequence[Any]) -> Floats:
 
 
 def _to_float32_if_safe(row: Floats) -> NDArray[np.floating]:
-    """In single precision, unless that would turn a value into zero or infinity."""
+    """The row in float32, or unchanged if a value would underflow to zero or overflow to infinity."""
     sizes = np.abs(row)
     return row if ((sizes > 1e38) | ((sizes < 1e-37) & (sizes > 0))).any() else row.astype(np.float32)
 
@@ -51,12 +45,13 @@ def _parse_bin_rows(layers: Sequence[str], rows: Sequence[Any]) -> dict[str, Flo
 
 
 class Grid:
-    """One metric over time and over labels, which are layers or ranks."""
+    """One metric as a table of steps × labels, where the labels are layer names or rank numbers."""
 
     def __init__(self, compact: bool = False) -> None:
         self._compact = compact
         self._rows: dict[int, tuple[Sequence[Hashable], NDArray[np.floating]]] = {}
-        self._lazy_rows: dict[int, tuple[Sequence[str] | None, LazySection]] = {}  # newer than a row at the same step
+        # Rows that are still on disk; each overrides a loaded row at the same step.
+        self._lazy_rows: dict[int, tuple[Sequence[str] | None, LazySection]] = {}
         self._key = ""
         self._measured_nan: dict[int, list[Hashable]] = {}
 
@@ -65,7 +60,7 @@ class Grid:
 
     @property
     def measured_nan(self) -> dict[int, list[Hashable]]:
-        """In a row NaN stands for absent, so the cells where NaN was measured are listed apart, by step."""
+        """The labels whose measured value was NaN, by step. They are listed apart because NaN in a row means absent."""
         self._load_lazy_rows()
         return self._measured_nan
 
@@ -78,10 +73,14 @@ class Grid:
             self._measured_nan[step] = [label for label, cell in zip(labels, cells, strict=True) if cell == "nan"]
 
     def add_lazy(self, step: int, key: str, source: tuple[Sequence[str] | None, LazySection]) -> None:
-        """Note a row's layers, or None for ranks, and where it lies."""
+        """Register a row to be read from disk on first use.
+
+        ``source`` holds the row's layer names (None for a row of ranks) and its location in the log.
+        """
         self._key, self._lazy_rows[step] = key, source
 
     def truncate(self, first_step: int) -> None:
+        """Remove the rows from ``first_step`` on."""
         self._rows = {step: row for step, row in self._rows.items() if step < first_step}
         self._lazy_rows = {step: row for step, row in self._lazy_rows.items() if step < first_step}
         self._measured_nan = {step: row for step, row in self._measured_nan.items() if step < first_step}
@@ -95,10 +94,10 @@ class Grid:
                 self.put(step, _rank_numbers(len(cells)) if layers is None else layers, cells)
             except PARSE_ERRORS:
                 lazy.report_damage()
-        self._lazy_rows = {}  # an emptied dict keeps its size
+        self._lazy_rows = {}  # a new dict, because emptying a dict key by key does not free its memory
 
     def arrays(self) -> tuple[Steps, list[Hashable], Floats]:
-        """Steps, the labels that have any value, and a step × label matrix with NaN where a value is absent."""
+        """The steps, the labels that have any value, and a step × label matrix with NaN for absent values."""
         self._load_lazy_rows()
         steps = sorted(self._rows)
         columns: dict[Hashable, int] = {}
@@ -123,7 +122,7 @@ class Grid:
 
 
 class Bins(Mapping[int, Mapping[str, Floats]]):
-    """One binned metric: step → layer → bins. A step that is on disk is read each time, and never kept."""
+    """One binned metric, as step → layer → bin values. A lazy row is read from disk on every access, and not cached."""
 
     def __init__(self) -> None:
         self._rows: dict[int, dict[str, Floats] | tuple[str, Sequence[str], LazySection]] = {}
@@ -147,31 +146,34 @@ class Bins(Mapping[int, Mapping[str, Floats]]):
             return {}
 
     def put(self, step: int, row: dict[str, Floats] | tuple[str, Sequence[str], LazySection]) -> None:
+        """Store a step's bins by layer, or a lazy row as (metric key, layer names, location in the log)."""
         self._rows[step] = row
 
     def truncate(self, first_step: int) -> None:
+        """Remove the rows from ``first_step`` on."""
         self._rows = {step: row for step, row in self._rows.items() if step < first_step}
 
 
 class History:
     """Everything read so far from one run's segments.
 
-    A ``compact`` one keeps seven digits of per-layer and per-rank values, in half the room. Charts show five.
+    With ``compact``, per-layer and per-rank values are stored in float32. That halves their memory and keeps seven
+    significant digits, of which charts show five.
     """
 
     def __init__(self, compact: bool = False) -> None:
         self.meta: dict[str, Any] = {"unavailable": {}}
-        self.times = Series()  # when each step's last record was made
+        self.times = Series()  # the time of each step's last record
         self.scalars: dict[str, Series] = defaultdict(Series)
         self.layers: dict[str, Grid] = defaultdict(partial(Grid, compact))
         self.ranks: dict[str, Grid] = defaultdict(partial(Grid, compact))
         self.bins: dict[str, Bins] = defaultdict(Bins)
         self.alerts: list[Alert] = []
-        self.failures: list[Failure] = []  # of ranks other than 0, in this start of the job or an earlier one
+        self.failures: list[Failure] = []  # of ranks other than 0, including failures from before a resume
         self._layer_names: Sequence[str] = ()
 
     def start_segment(self, first_step: int, meta: Mapping[str, Any]) -> None:
-        """A segment replaces whatever older ones hold from its first step on."""
+        """Begin a new segment, discarding what earlier segments hold from ``first_step`` on."""
         self.times.truncate(first_step)
         tables: list[dict[str, Any]] = [self.scalars, self.layers, self.ranks, self.bins]
         for table in tables:
@@ -184,7 +186,7 @@ class History:
         self._layer_names = tuple(meta.get("layers", ()))
 
     def add(self, entry: Mapping[str, Any]) -> None:
-        """Take one line of a segment after its header. A malformed one raises before any of it is kept."""
+        """Add one parsed line that follows a segment's header. A malformed line raises before any of it is stored."""
         if "step" not in entry:
             self.meta.update(entry["meta"])
             return
@@ -199,7 +201,7 @@ class History:
             self.scalars[key].append(step, value)
 
     def add_lazy(self, step: int, section: str, keys: Sequence[str], lazy: LazySection) -> None:
-        """Take one section of a record, "layers", "bins" or "ranks", without reading it."""
+        """Register a record's "layers", "bins" or "ranks" section, to be read from disk on first use."""
         if section == "bins":
             for key in keys:
                 self.bins[key].put(step, (key, self._layer_names, lazy))
@@ -209,6 +211,7 @@ class History:
             grids[key].add_lazy(step, key, source)
 
     def _add_details(self, step: int, entry: Mapping[str, Any]) -> None:
+        """Add a record's alerts and its per-layer, binned and per-rank values, after validating them all."""
         alerts = [_parse_alert(alert) for alert in entry.get("alerts", ())]
         bins = {key: _parse_bin_rows(self._layer_names, rows) for key, rows in entry.get("bins", {}).items()}
         rows: list[tuple[dict[str, Grid], str, Sequence[Hashable], Any]] = [

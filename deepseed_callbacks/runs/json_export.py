@@ -1,4 +1,7 @@
-"""A whole run as one JSON file: the lines of its segments in one list. `docs/run-log.md` describes it."""
+"""Writes and reads a whole run as one JSON file, with the lines of all its segments in one list.
+
+`docs/run-log.md` describes the format.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +17,12 @@ FORMAT = "deepseed-export"
 
 _OPENING = f'{{"format":"{FORMAT}","version":{VERSION},"log":['.encode()
 _CLOSING = b"]}"
-_SNIFF_BYTES = 4096  # bytes at either end: a tool that sorts keys leaves "format" first, but others may not
+# Bytes searched for the format name at each end of a file, since another tool may have reordered the keys.
+_SNIFF_BYTES = 4096
 
 
 def is_export(path: Path) -> bool:
+    """Whether the file is a JSON export, as opposed to a run log segment or an unrelated file."""
     with path.open("rb") as file:
         start = file.read(_SNIFF_BYTES)
         file.seek(max(path.stat().st_size - _SNIFF_BYTES, 0))
@@ -25,7 +30,7 @@ def is_export(path: Path) -> bool:
 
 
 def write_export(source: Path, file: IO[bytes]) -> None:
-    """Write the run at ``source``, an entry to a line, leaving out the lines that are not JSON objects."""
+    """Write the run at ``source`` with one entry per line, skipping lines that are not JSON objects."""
     file.write(_OPENING)
     separator = b"\n"
     for entry in _source_entries(source):
@@ -36,10 +41,13 @@ def write_export(source: Path, file: IO[bytes]) -> None:
 
 
 def read_entries(path: Path) -> Iterator[tuple[int, Any]]:
-    """An export's entries, each with its line or else its place in the list. A damaged one is None."""
+    """Yield each entry of an export with its line number, or its position in the list if the file was reformatted.
+
+    A damaged entry is None.
+    """
     with path.open("rb") as file:
         if file.readline(_SNIFF_BYTES).removeprefix(codecs.BOM_UTF8).strip() == _OPENING:
-            # Still as we wrote it, so it can be read a line at a time, and one bad line costs no other.
+            # The file has not been reformatted, so it can be read line by line and a bad line loses only itself.
             for number, line in enumerate(map(bytes.strip, file), 2):
                 if line and line != _CLOSING:
                     yield number, parse(line.removesuffix(b","))
@@ -54,6 +62,7 @@ def read_entries(path: Path) -> Iterator[tuple[int, Any]]:
 
 
 def _source_entries(source: Path) -> Iterator[Any]:
+    """Yield the parsed entries of an export, a single segment or a run directory."""
     if source.is_file() and is_export(source):
         yield from (entry for _, entry in read_entries(source))
         return

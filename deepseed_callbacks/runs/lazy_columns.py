@@ -1,4 +1,7 @@
-"""Per-layer and per-rank values left on disk until they are asked for: most of a log's bytes, and few are drawn."""
+"""Locates per-layer and per-rank values in a run log, so that they can stay on disk until they are needed.
+
+These values make up most of a log's bytes, and few of them are ever drawn.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ _SECTIONS = (b"layers", b"bins", b"ranks")
 
 @dataclass(frozen=True, slots=True)
 class LazySection:
-    """Where one section of one record lies."""
+    """The location in a segment file of one record's "layers", "bins" or "ranks" section."""
 
     path: Path
     offset: int
@@ -23,7 +26,7 @@ class LazySection:
     on_damage: Callable[[Path, int], None]
 
     def read(self, key: str) -> list[Any]:
-        """One metric's list. Raises ValueError if it is damaged."""
+        """Read one metric's list of values from the file. Raises ValueError if the list is damaged."""
         with self.path.open("rb", buffering=0) as file:
             file.seek(self.offset)
             section = file.read(self.length)
@@ -40,9 +43,10 @@ class LazySection:
 
 
 def find_sections(line: bytes, start: int) -> list[tuple[str, int, int, list[str]]] | None:
-    """The name, start, end and keys of each section after ``start``; None unless the line is laid out as we write it.
+    """The name, start offset, end offset and metric keys of each section of a record's line after ``start``.
 
-    It hops from quote to quote, and so never looks at a number.
+    Returns None unless the line is formatted exactly as DeepSeed writes it. The search jumps from one quotation mark to
+    the next, so it parses no numbers.
     """
     if not line.endswith((b"]}}\n", b"]}}\r\n")) or line.find(b"\\", start) >= 0:
         return None

@@ -1,4 +1,4 @@
-"""From a path that a user gave to the run that they mean."""
+"""Resolves a path given by the user to one run, and opens that run."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from .reader import RunReader
 
 
 def open_run(path: str | os.PathLike[str], *, eager: bool = False, compact: bool = False) -> RunReader:
-    """A reader that has read the run. Raises FileNotFoundError or ValueError with the cause."""
+    """Locate and read a run, and return its reader. Raises FileNotFoundError or ValueError with the cause."""
     found = locate(Path(path).expanduser())
     reader = RunReader(found, eager=eager, compact=compact)
     if not reader.refresh() and found.is_file():
@@ -19,7 +19,7 @@ def open_run(path: str | os.PathLike[str], *, eager: bool = False, compact: bool
 
 
 def locate(path: Path) -> Path:
-    """The run's directory, or its file if it is an export or a segment under another name."""
+    """The run's directory, or its file if ``path`` is an export or a renamed segment."""
     if not path.exists():
         raise FileNotFoundError(f"There is no run at {path}: the path does not exist.")
     if not path.is_dir():

@@ -1,4 +1,4 @@
-"""The run log's layout on disk, shared by its writer and its reader. `docs/run-log.md` describes it."""
+"""The run log's format on disk, shared by its writer and its reader. `docs/run-log.md` describes it."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def segments(directory: Path) -> dict[int, Path]:
 
 
 def find_runs(root: Path) -> list[Path]:
-    """Every run directory at or below ``root``. Links are followed, as TensorBoard follows them."""
+    """Every run directory at or below ``root``. Symbolic links are followed, as in TensorBoard."""
     found, seen = [], set()
     for folder, children, files in os.walk(root, followlinks=True):
         real = os.path.realpath(folder)
@@ -47,7 +47,7 @@ def find_runs(root: Path) -> list[Path]:
 
 
 def check_header(header: Any, source: str) -> None:
-    """Raise ValueError, naming ``source`` and the cause, unless this is a segment's header that we can read."""
+    """Raise ValueError, naming ``source`` and the cause, unless ``header`` is a segment header in a known format."""
     if not isinstance(header, dict) or header.get("format") != FORMAT:
         raise ValueError(f"{source} is not a DeepSeed run log: its first line is not a {FORMAT!r} header.")
     check_version(header.get("version"), source)
@@ -83,6 +83,7 @@ def encode_line(entry: Mapping[str, Any]) -> bytes:
 
 
 def encode_header(first_step: int | None, meta: Mapping[str, Any]) -> bytes:
+    """A segment's first line. ``first_step`` is None for metrics added after the run's end, which replace nothing."""
     return encode_line({"format": FORMAT, "version": VERSION, "first_step": first_step, "meta": meta})
 
 
@@ -95,9 +96,10 @@ def _all_finite(record: Record) -> bool:
 
 
 def encode_record(record: Record, layer_names: list[str], fast_encode: Callable[[Any], bytes] | None = None) -> bytes:
-    """A record's line. Per-layer values are lists in the order of the header's layers, null where absent.
+    """Encode a record as one line. Per-layer values are lists in the order of the header's layers, null where absent.
 
-    ``quick`` is a faster JSON encoder, for the usual records. The push sink does without, since it needs no library.
+    ``fast_encode`` is a faster JSON encoder, used for records with no alerts, bins or non-finite values. It is optional
+    so that the push sink needs no third-party library.
     """
     entry: dict[str, Any] = {"step": record.step, "time": round(record.time, 3), "scalars": record.scalars}
     for section, metrics in (("layers", record.layers), ("bins", record.bins)):
@@ -110,7 +112,7 @@ def encode_record(record: Record, layer_names: list[str], fast_encode: Callable[
     if record.alerts:
         entry["alerts"] = [asdict(alert) for alert in record.alerts]
     elif fast_encode is not None and not record.bins:
-        with suppress(TypeError, ValueError):  # the quick encoder takes fewer types, and writes null for NaN
+        with suppress(TypeError, ValueError):  # the fast encoder accepts fewer types, and writes null for NaN
             if _all_finite(record) and (line := fast_encode(entry)).isascii():
                 return line + b"\n"
     return encode_line(entry)

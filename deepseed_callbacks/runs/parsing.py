@@ -1,4 +1,4 @@
-"""JSON from a run's files, or from a request."""
+"""Parses JSON from a run's files or from an HTTP request."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-MOST_DEPTH = 16  # of what comes over the network
+MOST_DEPTH = 16  # the deepest nesting accepted in JSON that arrives over the network
 
 _STRING = re.compile(rb'"(?:[^"\\]|\\.)*(?:"|\\?$)', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
@@ -16,19 +16,22 @@ _decode = msgspec.json.Decoder().decode
 
 
 def parse(text: bytes) -> Any:
-    """The value, or None if the text is not JSON."""
+    """The parsed value, or None if the text is not JSON."""
     try:
         return _decode(text)
     except (msgspec.DecodeError, ValueError, RecursionError):
         pass
     try:
-        return json.loads(text)  # slower, but it takes a byte order mark, a bare NaN and half a surrogate pair
+        return json.loads(text)  # slower, but accepts a byte order mark, a bare NaN and an unpaired surrogate
     except (ValueError, RecursionError):
         return None
 
 
 def too_deep(line: bytes) -> bool:
-    """Without parsing, which is what depth would exhaust."""
+    """Whether the JSON is nested beyond the limit.
+
+    Counts brackets, since parsing deep JSON could overflow the stack.
+    """
     depth = 0
     for bracket in _STRING.sub(b"", line).translate(None, _NOT_BRACKETS):
         depth += 1 if bracket in b"[{" else -1

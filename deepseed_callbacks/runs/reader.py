@@ -1,4 +1,4 @@
-"""Reads a run log, and keeps up with one that is still being written."""
+"""Reads a run log incrementally, so that a log that is still being written can be followed."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from .parsing import parse
 from .scalar_batch import ScalarBatch
 
 _log = logging.getLogger("deepseed_callbacks")
-_FLUSH_EVERY_LINES = 2048  # lines
+_FLUSH_EVERY_LINES = 2048  # bounds the memory that a batch of scalars holds
 
 
 class RunReader:
-    """Fills a `History` from a run directory, a lone segment or an export. `refresh` reads only what is new.
+    """Fills a `History` from a run directory, a single segment or an export. `refresh` reads only what is new.
 
-    Per-layer and per-rank values are fetched from the files when they are first asked for. With ``eager`` they are all
-    read at once, and the history outlives the files. For ``compact``, see `History`.
+    By default, per-layer and per-rank values are read from the files on first use. With ``eager`` they are all read at
+    once, so the history stays usable after the files are deleted. For ``compact``, see `History`.
     """
 
     def __init__(self, directory: Path, *, eager: bool = False, compact: bool = False) -> None:
@@ -39,7 +39,7 @@ class RunReader:
         self._scalar_batch = ScalarBatch(self.history)
 
     def refresh(self) -> bool:
-        """Read what is new, and say whether anything was."""
+        """Read what was added since the last call, and return whether anything changed."""
         if self.directory.is_file() and json_export.is_export(self.directory):
             return self._read_export(self.directory)
         paths = [self.directory] if self.directory.is_file() else list(segments(self.directory).values())
@@ -51,6 +51,7 @@ class RunReader:
         return grew or restarted or before != self.history.failures
 
     def _read_export(self, path: Path) -> bool:
+        """Read the whole export again if the file has changed, and return whether it had."""
         version = path.stat().st_mtime_ns, path.stat().st_size
         if version == self._export_version:
             return False
@@ -64,6 +65,7 @@ class RunReader:
         return True
 
     def _only_appended(self, paths: list[Path]) -> bool:
+        """Whether the log has only grown at its end. After any other change it must be read again from the start."""
         known = list(self._read_positions)
         if paths[: len(known)] != known:
             return False
@@ -73,10 +75,11 @@ class RunReader:
                     return False
                 file.seek(offset)
                 if path != known[-1] and file.readline().endswith(b"\n"):
-                    return False  # an older segment grew, and its lines come before what has been read since
+                    return False  # an older segment grew, and its new lines belong before lines already read
         return True
 
     def _read_new_lines(self, path: Path) -> int:
+        """Read a segment from where the last call stopped, and return the number of lines read."""
         header, offset, number = self._read_positions.get(path, (b"", 0, 0))
         before = number
         try:
@@ -88,7 +91,7 @@ class RunReader:
                         if entry is None and not line.endswith(b"\n"):
                             if not header and (b"\r" in line[:-1] or not _may_begin_a_header(line)):
                                 check_header(None, str(path))
-                            break  # torn, or still being written
+                            break  # the line is incomplete: cut off by a crash, or still being written
                         if not header:
                             self._start_segment(path, entry)
                             header = line
@@ -101,7 +104,11 @@ class RunReader:
         return number - before
 
     def _try_fast_path(self, path: Path, number: int, offset: int, line: bytes) -> bool:
-        """Take a record that is laid out just as we write them, and say whether it was one."""
+        """Add a record without parsing it in full, and return whether that was possible.
+
+        This works for a line formatted exactly as DeepSeed writes it. The scalars go into the batch, and the other
+        sections are only located, to be read on first use.
+        """
         if number % _FLUSH_EVERY_LINES == 0:
             self._scalar_batch.flush()
         end = line.find(b"}") + 1
@@ -122,13 +129,14 @@ class RunReader:
             self.history.start_segment(header["first_step"], header["meta"])
 
     def _add_entry(self, path: Path, number: int, entry: Any) -> None:
-        self._scalar_batch.flush()  # those came first
+        self._scalar_batch.flush()  # the batched records precede this entry in the log
         try:
             self.history.add(entry)
         except PARSE_ERRORS:
             self._record_damage(path, number)
 
     def _record_damage(self, path: Path, number: int) -> None:
+        """List a damaged line in the run's metadata. Only the first damaged line logs a warning."""
         if not self._damaged:
             _log.warning(
                 "DeepSeed: line %d of %s is damaged and was skipped. run.meta['damaged_lines'] lists all such.",
@@ -141,4 +149,5 @@ class RunReader:
 
 
 def _may_begin_a_header(line: bytes) -> bool:
+    """Whether an incomplete first line could be the start of a header that is still being written."""
     return b'{"format"'.startswith(line.removeprefix(b"\xef\xbb\xbf")[:9])

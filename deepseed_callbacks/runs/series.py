@@ -1,4 +1,4 @@
-"""One scalar over time."""
+"""Compact in-memory storage for one scalar's values over steps."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 Steps = NDArray[np.int64]
 
-_MIN_CHUNK_LENGTH = 32  # the small batches of a live run would take more room as arrays of their own
+_MIN_CHUNK_LENGTH = 32  # shorter batches, as from a live run, would take more memory as separate numpy arrays
 
 
 class Series:
-    """It holds measured values only, so a NaN in it was measured."""
+    """The steps and values of one scalar. Absent values are not stored, so every NaN here was measured."""
 
     def __init__(self) -> None:
         self._chunks: list[tuple[Steps, Floats]] = []  # in the order written
-        self._steps, self._values = array("q"), array("d")  # what has come since the last chunk
+        self._steps, self._values = array("q"), array("d")  # values added since the last chunk
 
     def __len__(self) -> int:
         return len(self._steps) + sum(len(steps) for steps, _ in self._chunks)
@@ -31,7 +31,10 @@ class Series:
         self._values.append(value)
 
     def extend(self, steps: Steps, values: Floats) -> None:
-        """The arrays are kept and never changed, so that many series can share their steps."""
+        """Append many values.
+
+        The arrays may be stored without a copy and are never modified, so series can share them.
+        """
         if len(steps) < _MIN_CHUNK_LENGTH:
             self._steps.frombytes(steps.tobytes())
             self._values.frombytes(values.tobytes())
@@ -41,6 +44,7 @@ class Series:
             self._steps, self._values = array("q"), array("d")
 
     def truncate(self, first_step: int) -> None:
+        """Remove the values from ``first_step`` on."""
         parts = ((steps, values, steps < first_step) for steps, values in self._all_chunks())
         self._chunks = [
             (steps, values) if kept.all() else (steps[kept], values[kept])
@@ -50,7 +54,7 @@ class Series:
         self._steps, self._values = array("q"), array("d")
 
     def arrays(self) -> tuple[Steps, Floats]:
-        """New arrays of the steps in order and their values. Of two values at one step, the later stands."""
+        """New arrays of the sorted steps and their values. If a step has two values, the one written later is used."""
         parts = [(np.empty(0, np.int64), np.empty(0)), *self._all_chunks()]
         steps, values = (np.concatenate(columns) for columns in zip(*parts, strict=True))
         if np.all(steps[1:] > steps[:-1]):
@@ -60,7 +64,7 @@ class Series:
         return steps[last], values[last]
 
     def last(self, count: int) -> Floats:
-        """The last values written."""
+        """The last ``count`` values, in the order written."""
         found = np.array(self._values[-count:], dtype=np.float64)
         for _, values in reversed(self._chunks):
             if len(found) >= count:

@@ -1,4 +1,4 @@
-"""Where a run stands, in plain values: what `deepseed status --json` prints and `/api/status` returns."""
+"""A run's state, progress and findings: what `deepseed status --json` prints and `/api/status` returns."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from ..core.schema import Alert
 from .failures import Failure
 from .history import Floats, History
 
-_SILENT_AFTER_S = 600
-_RATE_WINDOW_S = 300
+_SILENT_AFTER_S = 600  # the shortest time without a record after which a running job counts as silent
+_RATE_WINDOW_S = 300  # the recent period over which steps per second are computed
 _FAILURE_GRACE_S = 60  # how long rank 0 may still write after another rank has died
 _MAX_RANKS_LISTED = 5
 _SEVERITY_ORDER = {"error": 0, "warning": 1}
@@ -22,7 +22,7 @@ _SEVERITY_ORDER = {"error": 0, "warning": 1}
 
 @dataclass(frozen=True)
 class Status:
-    """What is not known is None."""
+    """A snapshot of a run's state and progress. Unknown values are None."""
 
     state: str | None  # running, finished, failed or silent
     step: int | None
@@ -34,10 +34,10 @@ class Status:
     eta_s: float | None
     age_s: float | None  # since the last record
     error: str | None
-    findings: list[Alert]  # the gravest first, and of those the earliest, which is likeliest to be the cause
+    findings: list[Alert]  # most severe first, then earliest first, since the earliest is likeliest to be the cause
 
     def to_dict(self) -> dict[str, Any]:
-        """For strict JSON: a loss that is not finite is spelled as in the run log."""
+        """The fields as strict JSON values. A non-finite loss becomes a string, as in the run log."""
         non_finite = self.loss is not None and not math.isfinite(self.loss)
         return asdict(self) | ({"loss": str(self.loss)} if non_finite else {})
 
@@ -73,6 +73,7 @@ def status_of(history: History, now: float) -> Status:
 
 
 def latest(history: History, key: str) -> float | None:
+    """A scalar's last value, or None if it was never recorded."""
     return next(iter(last_values(history, key, 1).tolist()), None)
 
 
@@ -85,12 +86,16 @@ def _finite(value: float | None) -> float | None:
 
 
 def _failures_since_start(history: History) -> list[Failure]:
+    """The rank failures since the job was last started or resumed."""
     started = history.meta.get("started")
     return [found for found in history.failures if not isinstance(started, int | float) or found.time >= started]
 
 
 def _failure_findings(failures: list[Failure], last_step: int) -> list[Alert]:
-    """One for each error, under the first rank that had it: when one rank dies, the others often fail alike."""
+    """One alert per distinct error, attributed to the first rank that had it.
+
+    When one rank dies, the others often fail with the same error.
+    """
     by_error: dict[str, list[Failure]] = defaultdict(list)
     for failure in failures:
         by_error[failure.error].append(failure)
@@ -111,7 +116,7 @@ def _state(history: History, now: float) -> str | None:
     state, started = history.meta.get("state"), history.meta.get("started")
     if state != "running":
         return str(state) if state else None
-    # A killed job never gets to write its state.
+    # A killed job cannot write its final state, so a long gap since its last record is reported as "silent".
     _, times = history.times.arrays()
     activity_times = [*times[-1:], *([started] if isinstance(started, int | float) else [])]
     longest_gap = np.nanmax(np.diff(times[-100:]), initial=0)
@@ -121,7 +126,7 @@ def _state(history: History, now: float) -> str | None:
 
 
 def _recent_rate(history: History) -> float | None:
-    """Steps per second by the records' own clock, since this start of the job."""
+    """Recent steps per second from the records' timestamps, using only steps since the last start or resume."""
     steps, times = history.times.arrays()
     first = history.meta.get("first_step")
     since = steps >= (first if isinstance(first, int) else 0)

@@ -1,1 +1,1 @@
-"""`deepseed serve`: the dashboard on a server of its own, with live updates and runs pushed from elsewhere."""
+"""The server behind `deepseed serve`: a standalone dashboard with live updates, which also receives pushed runs."""

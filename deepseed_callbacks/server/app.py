@@ -1,4 +1,4 @@
-"""The server's routes, on top of the dashboard's."""
+"""The WSGI app of `deepseed serve`: the dashboard's routes, plus status, live updates, pushes and uploads."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from .uploads import UploadStore
 if TYPE_CHECKING:
     from _typeshed.wsgi import StartResponse, WSGIEnvironment
 
-MAX_BODY_BYTES = 16 << 20
+MAX_BODY_BYTES = 16 << 20  # per request; larger files are uploaded in chunks
 
 _CONTENT_SECURITY_POLICY = (
     "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; base-uri 'none'"
@@ -31,7 +31,7 @@ _CONTENT_SECURITY_POLICY = (
 
 
 class Server(Dashboard):
-    """The runs under ``directory``, which is also where pushed runs go."""
+    """Serves the runs under ``directory``, and stores pushed runs there."""
 
     def __init__(self, directory: Path, access: Access) -> None:
         super().__init__(RunLibrary([("", directory)]))
@@ -66,10 +66,11 @@ class Server(Dashboard):
         return super().__call__(environ, start)
 
     def route(self, request: Request) -> Response:
-        if request.path == "/healthz" and request.method in ("GET", "HEAD"):  # a probe has no token, and learns nothing
+        # Health checks carry no token, and the reply reveals nothing.
+        if request.path == "/healthz" and request.method in ("GET", "HEAD"):
             return json_reply({"ok": True})
         self._access.check_origin(request)
-        if request.method == "OPTIONS":  # a browser's question before a call from another site; it carries no token
+        if request.method == "OPTIONS":  # a CORS preflight request, which carries no token
             return Response(status=204)
         if request.path == "/api/push":
             self._access.check_push(request)
@@ -87,7 +88,7 @@ class Server(Dashboard):
 
     def _page(self, request: Request) -> Response:
         if self._access.matches(request.args.get("token")):
-            # Into a cookie, and out of the address bar, which screenshots show.
+            # Move the token into a cookie and out of the address bar, where a screenshot would reveal it.
             response = redirect("./", 303)
             response.set_cookie(self._access.cookie_name, self._access.token, httponly=True, samesite="Lax")
             return response
@@ -102,6 +103,7 @@ class Server(Dashboard):
         return json_reply({"run": name, **status})
 
     def _events(self, request: Request) -> Response:
+        """Stream the runs' fingerprint as server-sent events, or return it once to a page that polls."""
         runs = request.args.getlist("run")[:MAX_COMPARED_RUNS]
         if "text/event-stream" not in request.headers.get("Accept", ""):
             return json_reply({"stamp": self._changes.fingerprint(runs)})
@@ -130,6 +132,7 @@ class Server(Dashboard):
 
 
 def _int_argument(request: Request, name: str, limit: int = 10**15) -> int:
+    """A query argument as a non-negative integer below ``limit``. Raises BadRequest otherwise."""
     text = request.args.get(name, "")
     if not (text.isascii() and text.isdecimal() and len(text) < 16 and int(text) < limit):
         raise BadRequest(f"{name} must be a whole number from 0 to {limit - 1:,}.")

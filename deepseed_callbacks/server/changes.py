@@ -1,4 +1,7 @@
-"""Tells a page that its runs have changed. It says only that; the page then asks for its charts as usual."""
+"""Notifies open pages that their runs have changed.
+
+A notification carries no data. The page then requests its charts as usual.
+"""
 
 from __future__ import annotations
 
@@ -10,16 +13,18 @@ from collections.abc import Iterator, Sequence
 
 from ..views.library import RunLibrary
 
-MAX_STREAMS = 16  # each holds one of the server's threads; further pages poll
+MAX_STREAMS = 16  # each event stream occupies a server thread; further pages poll instead
 
-_POLL_INTERVAL_S = 0.2
-_SEARCH_INTERVAL_S = 1.0
-_HEARTBEAT_INTERVAL_S = (
-    1.0  # even with no news: that is how the page knows that no proxy buffers, and we that it has gone
-)
+_POLL_INTERVAL_S = 0.2  # between checks of the runs' file sizes
+_SEARCH_INTERVAL_S = 1.0  # between searches for new runs
+# An event is sent this often even if nothing changed. The page can then detect a proxy that buffers events, and the
+# server can detect a closed page.
+_HEARTBEAT_INTERVAL_S = 1.0
 
 
 class ChangeNotifier:
+    """Detects changes in a library's runs, and produces the server-sent events that announce them."""
+
     def __init__(self, library: RunLibrary) -> None:
         self._library = library
         self._names: list[str] = []
@@ -28,13 +33,14 @@ class ChangeNotifier:
         self.streams = threading.BoundedSemaphore(MAX_STREAMS)
 
     def fingerprint(self, runs: Sequence[str]) -> str:
-        """A word that changes when one of these runs grows, or the list of runs does."""
+        """A short hash that changes when one of these runs grows or the list of runs changes."""
         if time.monotonic() - self._searched_at > _SEARCH_INTERVAL_S:
             self._searched_at = time.monotonic()
             self._names = self._library.names()
         return hashlib.sha256(ascii([self._names, *map(self._library.sizes, runs)]).encode()).hexdigest()[:16]
 
     def events(self, runs: Sequence[str]) -> Iterator[bytes]:
+        """Yield an event with the fingerprint on every change and heartbeat, until `close` is called."""
         last_sent, sent_at = "", -math.inf
         while not self._closed.is_set():
             fingerprint = self.fingerprint(runs)

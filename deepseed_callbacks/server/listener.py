@@ -1,4 +1,4 @@
-"""Puts the server on a socket, with waitress."""
+"""Runs the WSGI app on a socket, with waitress."""
 
 from __future__ import annotations
 
@@ -13,21 +13,22 @@ import waitress
 from .app import MAX_BODY_BYTES, Server
 from .changes import MAX_STREAMS
 
-_WORKERS = 6  # beside the threads that streams can hold
+_WORKERS = 6  # threads for ordinary requests, in addition to those for event streams
 
 
 @contextmanager
 def listening(app: Server, host: str, port: int) -> Iterator[int]:
-    """Serve on a thread, and yield the port. Raises OSError if it cannot be had."""
+    """Serve on a background thread, and yield the port. Raises OSError if the address cannot be bound."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         with socket.create_server((host.strip("[]"), port), family=family) as listener:
-            logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # it warns whenever a request has to wait
+            # This logger warns whenever a request has to wait.
+            logging.getLogger("waitress.queue").setLevel(logging.ERROR)
             server = waitress.create_server(
                 app,
                 sockets=[listener],
                 threads=MAX_STREAMS + _WORKERS,
-                # It refuses from this size on, by the announced length and before it takes any of the body.
+                # Waitress refuses a body of this size or more by its Content-Length, before reading any of it.
                 max_request_body_size=MAX_BODY_BYTES,
                 ident="DeepSeed",
                 asyncore_use_poll=True,
@@ -39,7 +40,7 @@ def listening(app: Server, host: str, port: int) -> Iterator[int]:
             finally:
                 app.close()
                 server.task_dispatcher.shutdown(timeout=2)
-                # On its own thread, which is using these sockets.
+                # Close the sockets on the server's own thread, which is still using them.
                 server.trigger.pull_trigger(lambda: waitress.wasyncore.close_all(server._map))
                 loop.join(2)
     finally:

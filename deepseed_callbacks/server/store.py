@@ -1,4 +1,7 @@
-"""Keeps pushed runs. A batch is a stretch of a segment's bytes, so its offset says whether it is stored already."""
+"""Stores the runs that jobs push to the server.
+
+A batch is a byte range of a segment file, so its offset shows whether it is already stored and a retry is safe.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ _RUN_NAME = re.compile(r"\w[\w .,=+@()-]{0,119}(?<![ .])")
 
 
 class RequestRefused(Exception):
-    """A batch that was not stored, with its HTTP status and anything that helps the sender to go on."""
+    """A push or upload that was refused, with its HTTP status and any details that help the client to continue."""
 
     def __init__(self, status: int, message: str, **details: int) -> None:
         super().__init__(message)
@@ -25,12 +28,14 @@ class RequestRefused(Exception):
 
 
 class PushStore:
+    """Appends pushed batches to run logs, with one folder per run under ``root``."""
+
     def __init__(self, root: Path) -> None:
         self._root = root
         self._lock = threading.Lock()
 
     def append(self, run: str, segment: int, offset: int, batch: bytes) -> int:
-        """Store what is new in the batch, durably, and give the offset at which the next should start."""
+        """Durably store the part of the batch that is new, and return the offset at which the next batch starts."""
         directory = self._directory(run)
         _check_lines(batch, has_header=offset == 0)
         path = segment_path(directory, segment)
@@ -47,7 +52,7 @@ class PushStore:
                     raise RequestRefused(
                         409, f"The batch must start at a line's beginning, and at most at {end}.", offset=end
                     )
-                # After a kill in mid-write this ends inside a line, which the same batch, sent again, completes.
+                # A kill during a write leaves the file ending inside a line. Resending the batch completes the line.
                 stored = file.read(len(batch))
                 if not batch.startswith(stored):
                     raise RequestRefused(409, f"The server holds a different run named {run!r}.")
@@ -60,6 +65,7 @@ class PushStore:
         return max(end, offset + len(batch))
 
     def _directory(self, run: str) -> Path:
+        """The run's folder. Refuses a name that is invalid or leads outside the root."""
         if not _RUN_NAME.fullmatch(run) or len(run.encode()) > 240:
             rule = "at most 120 letters, digits, spaces and _.,=+@()-, starting with a letter or digit"
             raise RequestRefused(400, f"A run's name is one folder's name: {rule}.")
@@ -69,6 +75,7 @@ class PushStore:
 
 
 def _check_lines(batch: bytes, has_header: bool) -> None:
+    """Refuse a batch unless it consists of complete, valid run log lines."""
     if not batch.endswith(b"\n"):
         raise RequestRefused(400, "A batch is whole lines of a run log, each ending in a newline.")
     for number, line in enumerate(batch.split(b"\n")[:-1], 1):
@@ -93,6 +100,7 @@ def _check_lines(batch: bytes, has_header: bool) -> None:
 
 
 def _end_of_whole_lines(file: IO[bytes]) -> int:
+    """The offset just after the file's last newline, or 0 if it has none."""
     end = file.seek(0, os.SEEK_END)
     while end:
         start = file.seek(max(end - 65536, 0))
@@ -103,7 +111,10 @@ def _end_of_whole_lines(file: IO[bytes]) -> int:
 
 
 def _fsync_folders(*folders: Path) -> None:
-    """A new file outlasts a power cut only once its folder's entry does. Windows cannot open a folder."""
+    """Sync folders, since a new file survives a power cut only once its directory entry is on disk.
+
+    Does nothing on Windows, which cannot open a folder.
+    """
     for folder in folders if os.name == "posix" else ():
         descriptor = os.open(folder, os.O_RDONLY)
         try:

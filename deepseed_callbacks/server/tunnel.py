@@ -1,4 +1,4 @@
-"""A public address for the server, from the user's `cloudflared`."""
+"""Gives the server a public address by running the user's `cloudflared`."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ import subprocess
 import threading
 from collections import deque
 
-_ADDRESS = re.compile(r"https://(?!api\.)[a-z0-9-]+\.trycloudflare\.com")  # its errors name api.trycloudflare.com
-_STARTUP_TIMEOUT_S = 45.0
+# Cloudflared's error messages mention api.trycloudflare.com, which is not the tunnel's address.
+_ADDRESS = re.compile(r"https://(?!api\.)[a-z0-9-]+\.trycloudflare\.com")
+_STARTUP_TIMEOUT_S = 45.0  # how long to wait for cloudflared to print the address
 
 
 class TunnelError(Exception):
-    """No tunnel, and what to do about it."""
+    """The tunnel could not be opened. The message says why, or what to do."""
 
 
 def find_cloudflared() -> str:
@@ -27,7 +28,7 @@ def find_cloudflared() -> str:
 
 
 class Tunnel:
-    """A quick tunnel, which needs no account. Its address changes with every start."""
+    """A Cloudflare quick tunnel, which needs no account. Its address changes with every start."""
 
     def __init__(self, program: str, local_address: str) -> None:
         self._address: str | None = None
@@ -47,7 +48,7 @@ class Tunnel:
         threading.Thread(target=self._read_output, name="deepseed-tunnel", daemon=True).start()
 
     def address(self) -> str:
-        """Waits for it."""
+        """Wait for the public address and return it. Raises TunnelError if cloudflared exits or times out first."""
         in_time = self._address_or_exit.wait(_STARTUP_TIMEOUT_S)
         if self._address is None:
             what = "ended without giving an address" if in_time else f"gave no address in {_STARTUP_TIMEOUT_S:.0f} s"
@@ -60,18 +61,19 @@ class Tunnel:
 
     @property
     def recent_output(self) -> str:
+        """The last few lines that cloudflared printed, for error messages."""
         return "\n".join(self._lines.copy())
 
     def close(self) -> None:
         self._process.terminate()
         try:
             self._process.wait(3)
-        except subprocess.TimeoutExpired:  # it would wait half a minute for open connections
+        except subprocess.TimeoutExpired:  # cloudflared would wait half a minute for open connections
             self._process.kill()
             self._process.wait()
 
     def _read_output(self) -> None:
-        """To the very end, since it would block on a full pipe."""
+        """Find the address in cloudflared's output, and keep reading so that it never blocks on a full pipe."""
         assert self._process.stdout is not None
         with self._process.stdout as output:
             for line in output:

@@ -1,4 +1,7 @@
-"""Files dropped on the page. They come in pieces, so that one limit on a request's size serves every route."""
+"""Receives the files that a user drags onto the page.
+
+Files arrive in chunks, so that one limit on the request size can apply to every route.
+"""
 
 from __future__ import annotations
 
@@ -11,11 +14,11 @@ from ..runs.locate import open_run
 from ..views.library import RunLibrary
 from .store import RequestRefused
 
-MAX_UPLOAD_BYTES = 2 << 30  # in all the files together
+MAX_UPLOAD_BYTES = 2 << 30  # for all uploaded files together
 
 
 class UploadStore:
-    """Holds them in a temporary folder until the server stops."""
+    """Keeps uploaded files in a temporary folder until the server stops, and lists them as runs."""
 
     def __init__(self, library: RunLibrary) -> None:
         self._library = library
@@ -25,7 +28,7 @@ class UploadStore:
         self._lock = threading.Lock()
 
     def add_chunk(self, name: str, size: int, offset: int, chunk: bytes) -> str | None:
-        """Add a piece of a file of ``size`` bytes. After the last, give the name of its run."""
+        """Add a chunk of a file of ``size`` bytes. Return the run's name after the last chunk, and None before it."""
         with self._lock:
             if offset == 0:
                 self._begin(name, size)
@@ -53,7 +56,8 @@ class UploadStore:
                 413, f"Dropped files are limited to {MAX_UPLOAD_BYTES >> 30} GiB in all. Copy the run into the folder."
             )
         self._count += 1
-        self._in_progress[name] = folder / f"dropped-{self._count}"  # never the sender's name
+        # The name given by the client is never used as a path.
+        self._in_progress[name] = folder / f"dropped-{self._count}"
         self._in_progress[name].touch()
 
     def close(self) -> None:

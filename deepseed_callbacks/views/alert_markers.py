@@ -1,4 +1,4 @@
-"""Marks a run's alerts on every figure that has a step axis."""
+"""Describes alerts in text, and marks them on every figure that has a step axis."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from .chart import Figure
 from .labels import escape, sentence
 from .theme import Theme
 
-_MAX_MARKERS = 40
+_MAX_MARKERS = 40  # per figure; alerts that are close together share a marker
 _MAX_ALERTS_PER_HOVER = 3
 
 
 def alert_heading(alert: Alert) -> str:
-    """Such as "Slow layer in model.layers.3 on rank 1"."""
+    """The alert's kind and location, such as "Slow layer in model.layers.3 on rank 1"."""
     kind = alert.kind.replace("_", " ").capitalize().replace("Gpu", "GPU").replace("Non finite", "Non-finite value")
     return (
         kind + (f" in {alert.layer}" if alert.layer else "") + ("" if alert.rank is None else f" on rank {alert.rank}")
@@ -26,11 +26,12 @@ def alert_heading(alert: Alert) -> str:
 
 
 def alert_sentence(alert: Alert) -> str:
-    """Its message as a sentence, for where its step is shown beside it."""
+    """The alert's message as a sentence without its "step N: " prefix, for use where the step is already shown."""
     return sentence(alert.message.removeprefix(f"step {alert.step}: "))
 
 
 def mark_alerts(figure: Figure, alerts: Sequence[Alert], theme: Theme, window: tuple[int, int] | None) -> Figure:
+    """The figure with a marker for the alerts inside the zoom ``window``. A figure with no step axis is unchanged."""
     layout = figure["layout"]
     columns = layout.get("meta", {}).get("steps")
     alerts = [alert for alert in alerts if not window or window[0] <= alert.step <= window[1]]
@@ -43,7 +44,7 @@ def mark_alerts(figure: Figure, alerts: Sequence[Alert], theme: Theme, window: t
     by_position: dict[int, list[Alert]] = defaultdict(list)
     for group in groups.values():
         step = min(group, key=_severity_order).step
-        # In a heatmap, the first column that could show it.
+        # In a heatmap, mark the first column that ends at or after the alert's step.
         position = step if columns is True else min(bisect_left([end for _, end in columns], step), len(columns) - 1)
         by_position[position] += group
     markers, vertical_lines = [], []
@@ -63,10 +64,12 @@ def mark_alerts(figure: Figure, alerts: Sequence[Alert], theme: Theme, window: t
 
 
 def _severity_order(alert: Alert) -> tuple[bool, bool, int]:
+    """A sort key that puts errors first, then warnings, then the rest, each by step."""
     return alert.severity != "error", alert.severity != "warning", alert.step
 
 
 def _marker_annotation(position: int, group: Sequence[Alert], colour: str, theme: Theme) -> dict[str, Any]:
+    """The symbol above the plot for a group of alerts, with their messages on hover."""
     lines = []
     for alert in group[:_MAX_ALERTS_PER_HOVER]:
         lines.append(f"<b>Step {alert.step:,}, {escape(alert.severity)}: {escape(alert_heading(alert))}</b>")

@@ -1,4 +1,4 @@
-"""The dashboard as a plain WSGI app. It knows nothing of TensorBoard, and works wherever it is mounted."""
+"""The dashboard as a plain WSGI app. It does not depend on TensorBoard, and works under any path prefix."""
 
 from __future__ import annotations
 
@@ -32,12 +32,12 @@ _log = logging.getLogger("deepseed_callbacks")
 
 
 class Dashboard:
-    """Serves the page's files, the list of runs, the figures of one view of one run, and the studio."""
+    """Serves the page's static files, the list of runs, the charts of each view, and the planning studio."""
 
     def __init__(self, library: RunLibrary) -> None:
         self.library = library
-        # The allocator keeps a heap for each thread, as large as the most that the thread ever needed. Drawing a long
-        # run on each of a server's threads in turn doubled the process's memory.
+        # Charts are drawn on two dedicated threads, because malloc keeps a heap per thread at that thread's peak size.
+        # Drawing a long run on each of a server's threads in turn doubles the process's memory.
         self._workers = ThreadPoolExecutor(2, "deepseed-draw")
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
@@ -46,14 +46,15 @@ class Dashboard:
             response = self.route(request)
         except HTTPException as error:
             response = json_reply({"error": error.description}, error.code or 500)
-        except Exception as error:  # noqa: BLE001 - our fault stays in our tab, as a message
+        except Exception as error:  # noqa: BLE001 - show a bug as a message in the tab; never raise into the host
             _log.exception("DeepSeed could not answer %s", request.path)
             response = json_reply({"error": f"DeepSeed could not show this: {type(error).__name__}: {error}"}, 500)
         return _add_headers_and_compress(request, response)(environ, start_response)
 
     def route(self, request: Request) -> Response:
+        """Answer one request. Raises an HTTPException for a request that cannot be served."""
         if request.path in _STUDIO_ROUTES or request.path.startswith("/api/config/"):
-            from .studio.routes import answer  # here, so that only those who plan pay for the import
+            from .studio.routes import answer  # imported lazily: only the studio needs the planner
 
             return json_reply(answer(request, lambda run: self.with_runs([run], lambda runs: dict(runs[run].meta))))
         if request.method not in ("GET", "HEAD"):
@@ -98,7 +99,7 @@ class Dashboard:
     def with_runs(
         self, names: Sequence[str], function: Callable[[dict[str, History]], dict[str, Any]]
     ) -> dict[str, Any]:
-        """What ``look`` makes of the runs by name, with what can go wrong as HTTP errors."""
+        """Call ``function`` on a drawing thread with the named runs' histories. Read errors become HTTP errors."""
 
         def work() -> dict[str, Any]:
             with self.library.open_all(names) as runs:

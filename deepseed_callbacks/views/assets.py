@@ -1,4 +1,4 @@
-"""The files that the page loads: our shell, and Plotly's script from the installed package."""
+"""The static files that the page loads: those in `dashboards/`, and Plotly's script from the installed package."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css", ".html": "text/htm
 
 
 def read_asset(name: str) -> tuple[bytes, str]:
-    """A file's content and media type. Raises FileNotFoundError for any name that is not one of ours."""
+    """A static file's content and media type. Raises FileNotFoundError for any other name."""
     if name == PLOTLY:
         return _plotly_script().read_bytes(), _MEDIA_TYPES[".js"]
     files = {file.name: file for file in resources.files("deepseed_callbacks.dashboards").iterdir()}
@@ -22,7 +22,7 @@ def read_asset(name: str) -> tuple[bytes, str]:
 
 
 def _plotly_script() -> Path:
-    spec = find_spec("plotly")  # found and not imported: only this one file of it is needed
+    spec = find_spec("plotly")  # located without importing it, since only this one file is needed
     for folder in (spec.submodule_search_locations if spec else None) or ():
         if (path := Path(folder, "package_data", PLOTLY)).is_file():
             return path

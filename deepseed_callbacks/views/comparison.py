@@ -1,4 +1,4 @@
-"""The table of what changed between runs: their results, then the settings in which they differ."""
+"""The "What changed" table that compares runs: their results, then the settings in which they differ."""
 
 from __future__ import annotations
 
@@ -35,10 +35,12 @@ def _last_step(history: History) -> float | None:
 
 
 def _peak_memory_of(source: str, history: History) -> float | None:
+    """The run's peak memory in bytes, if it was measured for ``source``: the device allocator or the process's RAM."""
     peak = peak_memory(history)
     return peak[0] if peak and peak[1] == source else None
 
 
+# Row label → the function that computes the value, and the function that formats it.
 _RESULTS: dict[str, tuple[Callable[[History], float | None], Callable[[float], str]]] = {
     "Last step": (_last_step, "{:,.0f}".format),
     "Last loss (EMA)": (smoothed_loss, _format_4_digits),
@@ -53,6 +55,7 @@ _RESULTS: dict[str, tuple[Callable[[History], float | None], Callable[[float], s
 
 
 def comparison_table(runs: Sequence[PlottedRun]) -> dict[str, Any]:
+    """The table as JSON values. Percentage changes are relative to the first run."""
     rows = []
     for label, (measure, format_value) in _RESULTS.items():
         values = [measure(run.history) for run in runs]
@@ -85,6 +88,7 @@ def _percent_change(base: float | None, value: float | None) -> str:
 
 
 def _flatten(path: str, value: Any) -> Iterator[tuple[str, str]]:
+    """Yield a dotted path and a display string for each leaf of nested settings."""
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from _flatten(f"{path}.{key}" if path else key, item)

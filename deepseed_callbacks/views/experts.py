@@ -1,4 +1,4 @@
-"""Mixture-of-experts routers, in the Gates view."""
+"""Charts of mixture-of-experts routers, shown in the Gates view."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from .theme import colorscale
 
 
 def expert_load(history: History, choices: Choices) -> Chart:
+    """A layer × expert heatmap of the tokens routed to each expert at one step, relative to an even share."""
     title, theme, by_step = "Expert load", choices.theme, history.bins.get("expert_load")
     if not by_step:
         return Chart(title, missing=why_missing(history, "expert_load"))
@@ -27,7 +28,7 @@ def expert_load(history: History, choices: Choices) -> Chart:
         if np.isfinite(row).all() and row.sum() > 0:
             shares[index, : len(row)] = row / row.mean()
     top, experts = max(largest(shares), 2.0), [str(expert) for expert in range(tokens.shape[1])]
-    # An even share is the neutral colour, wherever the top of the scale lies.
+    # Keep an even share at the neutral colour, whatever the scale's maximum.
     stops = (0, 0.5 / top, 1 / top, (1 + top) / 2 / top, 1)
     scale = [[stop, colour] for stop, (_, colour) in zip(stops, colorscale(theme.gate[::-1]), strict=True)]
     cells = {

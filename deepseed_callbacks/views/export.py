@@ -1,4 +1,4 @@
-"""The charts away from a server: as one page, as Plotly figures and as pictures. Safe on any thread."""
+"""Exports charts without a server: as an HTML page, as Plotly figures or as PNG images. Safe to call on any thread."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from .pages import CHARTS, draw_chart
 
 
 def html_report(histories: Mapping[str, History]) -> str:
-    """One page that needs no network, of the runs by name. Several runs are compared."""
+    """A self-contained HTML page for the given runs, keyed by name. Several runs are compared."""
     return report_page(histories)
 
 
 def figures(history: History) -> dict[str, Figure]:
-    """The charts that have data, by name, each as a Plotly figure that carries its own title."""
+    """The charts that have data, by name, each as a Plotly figure that includes its title."""
     titled = {}
     for name, function in CHARTS.items():
         chart = draw_chart(function, history, Choices())
@@ -30,10 +30,10 @@ def figures(history: History) -> dict[str, Figure]:
 
 
 def png(history: History, chart_name: str) -> bytes | None:
-    """One chart as a picture, or None if it has no data. The names are those of `figures`."""
+    """One chart as a PNG image, or None if it has no data. Chart names are the keys of `figures`."""
     chart = draw_chart(CHARTS[chart_name], history, Choices())
     if chart.figure is None:
         return None
-    from .static_layout import chart_png  # matplotlib takes a second to import
+    from .static_layout import chart_png  # imported lazily: matplotlib takes a second to import
 
     return chart_png(chart)

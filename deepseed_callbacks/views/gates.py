@@ -27,7 +27,7 @@ from .lines import line, non_finite_markers
 from .readings import layer_table, partial_notes, why_missing
 from .theme import Theme, blend, colorscale
 
-_MAX_TOTAL_POINTS = 20_000
+_MAX_TOTAL_POINTS = 20_000  # shared among the lines of all layers, to bound a reply's size
 _SHARES = {"gate_closed": f"Closed (under {GATE_CLOSED})", "gate_open": f"Open (over {GATE_OPEN})"}
 
 
@@ -36,6 +36,7 @@ def gate_heatmap(history: History, choices: Choices) -> Chart:
 
 
 def gate_means(history: History, choices: Choices) -> Chart:
+    """Each layer's mean gate value over steps, as one line per layer."""
     title, subtitle = "Gate mean over time", "One line per layer."
     table, theme = layer_table(history, "gate_mean", choices.window), choices.theme
     if table is None:
@@ -64,6 +65,7 @@ def gate_means(history: History, choices: Choices) -> Chart:
 
 
 def gate_shares(history: History, choices: Choices) -> Chart:
+    """The shares of gate values that are closed and open over steps, averaged over the gated layers."""
     title, subtitle = "Closed and open gates", "Share of gate values at either end, averaged over the gated layers."
     theme = choices.theme
     data, non_finite, ends, top = [], [], [], 0.0
@@ -90,6 +92,7 @@ def gate_shares(history: History, choices: Choices) -> Chart:
 
 
 def gate_distribution(history: History, choices: Choices) -> Chart:
+    """A histogram of gate values at one step, for one layer or averaged over the gated layers."""
     title, theme = "Gate distribution", choices.theme
     by_step = history.bins.get("gate_histogram")
     if not by_step:
@@ -138,6 +141,7 @@ def gate_distribution(history: History, choices: Choices) -> Chart:
 
 
 def gate_shares_by_layer(history: History, choices: Choices) -> Chart:
+    """Each layer's shares of closed and open gate values at one step, as diverging bars."""
     title, theme = "Closed and open gates by layer", choices.theme
     tables = {key: table for key in _SHARES if (table := layer_table(history, key))}
     if not tables:
@@ -194,9 +198,9 @@ def _share_colour(theme: Theme, key: str) -> str:
 
 
 def _depth_colorbar(theme: Theme, names: list[str]) -> dict[str, Any]:
-    """A colour bar in place of a legend too long to read."""
+    """An invisible trace whose colour bar maps colours to layers, for when a legend would be too long."""
     ticks = range(0, len(names), math.ceil(len(names) / 12))
-    # Counted downward, so that the first layer is at the top, as in the heatmaps.
+    # The values are negated so that the first layer is at the top, as in the heatmaps.
     colorbar = theme.colorbar("", tickvals=[-tick for tick in ticks], ticktext=[names[tick] for tick in ticks])
     scale = {"colorscale": colorscale(theme.depth[::-1]), "cmin": 1 - len(names), "cmax": 0, "colorbar": colorbar}
     marker = {"color": [0], "showscale": True, **scale}

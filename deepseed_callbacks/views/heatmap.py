@@ -1,4 +1,4 @@
-"""The heatmap of layers, or ranks, against steps."""
+"""Heatmaps of layers × steps and of ranks × steps."""
 
 from __future__ import annotations
 
@@ -30,13 +30,13 @@ from .theme import Theme, colorscale
 Scale = Literal["linear", "log", "gate", "spread"]
 
 _MAX_COLUMNS = 240  # so that a column is at least a pixel wide in half a laptop's screen
-_MAX_CELLS = 20_000
-_MAX_CROSSES = 300
+_MAX_CELLS = 20_000  # bounds a reply's size: a model with more layers gets fewer columns
+_MAX_CROSSES = 300  # with more non-finite cells than this, colour alone marks them
 
 
 @dataclass(frozen=True)
 class _Colouring:
-    """The values as Plotly is to colour them, and the trace's settings for that."""
+    """The values that Plotly maps to colours, the trace's colour settings, and whether any lie outside the scale."""
 
     z: Floats
     settings: dict[str, Any]
@@ -44,7 +44,7 @@ class _Colouring:
 
 
 def layer_heatmap(history: History, choices: Choices, key: str, title: str, subtitle: str, scale: Scale) -> Chart:
-    """One per-layer metric."""
+    """The heatmap of one per-layer metric, or the reason that it has no data."""
     table = layer_table(history, key, choices.window)
     if table is None:
         return Chart(title, subtitle, missing=why_missing(history, key))
@@ -56,7 +56,11 @@ def layer_heatmap(history: History, choices: Choices, key: str, title: str, subt
 def table_heatmap(
     table: LayerTable, theme: Theme, key: str, title: str, subtitle: str, scale: Scale, estimated: Collection[str] = ()
 ) -> Chart:
-    """Columns are equally wide: on a true step axis the early deep steps would be slivers."""
+    """Draw a table as a heatmap.
+
+    All columns are equally wide. On a linear step axis the early deep steps, which are close together, would be too
+    thin to see.
+    """
     kind = "step" if key in CATALOGUE and not CATALOGUE[key].deep else "deep step"
     columns = min(_MAX_COLUMNS, max(_MAX_CELLS // len(table.layers), 20))
     pooled = pool_rows(table.steps, table.values, table.measured, columns, log=scale == "log")
@@ -126,7 +130,7 @@ def _hover(value: str) -> str:
 
 
 def _solid_colour_cells(cells: dict[str, Any], where: Mask, name: str, colour: str) -> list[dict[str, Any]]:
-    """Cells that have no place on the colour scale, in a colour of their own with a legend entry."""
+    """A trace for cells that the colour scale cannot show, such as NaN, with its own colour and legend entry."""
     if not where.any():
         return []
     z = [[1 if cell else None for cell in row] for row in where.tolist()]
@@ -135,8 +139,8 @@ def _solid_colour_cells(cells: dict[str, Any], where: Mask, name: str, colour: s
 
 
 def _cross_markers(x: list[str], y: list[str], where: Mask) -> list[dict[str, Any]]:
-    """Marks a few broken cells by shape too: a lone one is tiny, and not everyone sees its red."""
-    if len(y) > 60:  # the rows are thinner than a cross, so mark only the top of each streak
+    """Mark non-finite cells with a cross too: a single cell is tiny, and red alone fails colour-blind users."""
+    if len(y) > 60:  # rows are thinner than a cross, so mark only the top cell of each vertical streak
         where = where & ~np.pad(where, ((1, 0), (0, 0)))[:-1]
     rows, columns = np.nonzero(where)
     if not 0 < len(rows) <= _MAX_CROSSES:
@@ -156,7 +160,7 @@ def _cross_markers(x: list[str], y: list[str], where: Mask) -> list[dict[str, An
 
 
 def _typical_range(z: Floats) -> tuple[float, float]:
-    """What the layers span without each one's top and bottom tenth, where the warm-up step and the spikes are."""
+    """The range of all rows, ignoring each row's top and bottom 10%, which hold the warm-up step and spikes."""
     finite = np.isfinite(z)
     rows = np.flatnonzero(finite.any(axis=1))
     ordered, last = np.sort(np.where(finite, z, np.nan), axis=1), finite.sum(axis=1)[rows] - 1
@@ -165,16 +169,20 @@ def _typical_range(z: Floats) -> tuple[float, float]:
 
 
 def _linear_colouring(values: Floats, theme: Theme, unit: str) -> _Colouring:
+    """A linear scale from zero, clipped if the maximum is far above the typical values."""
     top = largest(values)
     typical = _typical_range(values)[1] if top else 0
     clipped = top > 2 * typical > 0
-    # With room above the usual values, so that the brightest colour is kept for what stands out.
+    # Leave headroom above the typical values, so that only outliers get the brightest colour.
     settings = {"colorscale": "Viridis", "zmin": 0, "zmax": 1.5 * typical if clipped else max(top, 1.4 * typical) or 1}
     return _Colouring(values, settings | {"colorbar": theme.colorbar(unit, nticks=6)}, clipped)
 
 
 def _spread_colouring(values: Floats, theme: Theme, unit: str) -> _Colouring:
-    """For values that should be alike, as ranks' are: from zero, a straggler would be one shade off."""
+    """A linear scale around the typical range, for values that should be similar, such as the ranks' step times.
+
+    On a scale from zero, a straggler would differ by only one shade.
+    """
     if not np.isfinite(values).any():
         return _Colouring(values, {})
     finite, (low, high) = values[np.isfinite(values)], _typical_range(values)
@@ -185,13 +193,14 @@ def _spread_colouring(values: Floats, theme: Theme, unit: str) -> _Colouring:
 
 
 def _log_colouring(values: Floats, theme: Theme, unit: str) -> _Colouring:
+    """A logarithmic scale, clipped 1.5 decades beyond the typical range."""
     z = np.log10(np.where(np.isfinite(values) & (values > 0), values, np.nan))
     if np.isnan(z).all():
         return _Colouring(z, {})
     least, most, typical = float(np.nanmin(z)), float(np.nanmax(z)), _typical_range(z)
     low, high = max(least, typical[0] - 1.5), min(most, typical[1] + 1.5)
     clipped = low > least or high < most
-    padding = max(0.5 - (high - low), 0) / 2  # a narrow range would paint noise in every colour
+    padding = max(0.5 - (high - low), 0) / 2  # at least half a decade, or noise would span all the colours
     low, high = low - padding, high + padding
     multiples = (1, 2, 3, 5, 7) if high - low < 1 else (1, 2, 5) if high - low < 2.5 else (1,)
     powers = range(math.floor(low), math.ceil(high) + 1, math.ceil((high - low) / 7))
@@ -206,7 +215,8 @@ def _log_colouring(values: Floats, theme: Theme, unit: str) -> _Colouring:
 
 
 def _gate_colouring(values: Floats, theme: Theme, unit: str) -> _Colouring:
-    # Always centred on 0.5, where new gates start, but no wider than needed: young gates have barely moved.
+    """A diverging scale from closed to open."""
+    # Centred on 0.5, where new gates start, and no wider than needed, since early in training they barely move.
     furthest = largest(np.abs(values - 0.5))
     half_range = next((half_range for half_range in (0.02, 0.05, 0.1, 0.2, 0.3) if furthest <= half_range), 0.5)
     ticks = [0.5 + half_range * share for share in (-1, -0.5, 0, 0.5, 1)]

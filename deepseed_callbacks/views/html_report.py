@@ -1,4 +1,4 @@
-"""The dashboard as one file: the page, Plotly, and every reply that a server would have given it."""
+"""Builds the dashboard as one HTML file that embeds the page, Plotly, and every response that the page needs."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ from .pages import VIEWS, View, draw_page, draw_view, list_views
 from .summary import summary_lines
 from .theme import THEMES
 
-# In the order they need each other. They share one scope here, so their top-level names must differ.
+# In dependency order. The modules are concatenated into one scope, so their top-level names must differ.
 _MODULES = ("dom.js", "controls.js", "zoom.js", "card.js", "summary.js", "dashboard.js", "standalone.js", "report.js")
-_MAX_SLIDER_STOPS = 16  # on a slider: each stop is a stored figure
-_LINE_POINTS = 4000  # on a line: more than a screen shows, since zooming cannot fetch any
+_MAX_SLIDER_STOPS = 16  # each stop adds a stored figure to the file
+_LINE_POINTS = 4000  # more than a screen can show, since zooming in a report cannot fetch finer data
 
 
 def report_page(histories: Mapping[str, History]) -> str:
@@ -60,12 +60,13 @@ def report_page(histories: Mapping[str, History]) -> str:
 
 
 class _ArrayPool:
-    """Stores each data array once, however many themes and choices show it."""
+    """Stores each distinct data array once, however many themes and control settings use it."""
 
     def __init__(self) -> None:
         self.indices: dict[str, int] = {}
 
     def deduplicate(self, chart: dict[str, Any]) -> dict[str, Any]:
+        """The chart with each of its data arrays replaced by that array's index in the pool."""
         if not chart["figure"]:
             return chart
         data = [
@@ -80,7 +81,7 @@ class _ArrayPool:
 
 def _page(view: View, history: History, choices: Choices, now: float, arrays: _ArrayPool) -> dict[str, Any]:
     page = draw_page(view, history, choices, now)
-    page["summary"]["age_s"] = None  # it would be wrong by the time that anyone reads it
+    page["summary"]["age_s"] = None  # the age would be out of date when the report is read
     page["summary"]["facts"].append(["As of", time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(now))])
     page["charts"] = [
         arrays.deduplicate(chart) | _variants(view, history, choices, chart, arrays) for chart in page["charts"]
@@ -91,7 +92,10 @@ def _page(view: View, history: History, choices: Choices, now: float, arrays: _A
 def _variants(
     view: View, history: History, choices: Choices, chart: dict[str, Any], arrays: _ArrayPool
 ) -> dict[str, Any]:
-    """The chart at each setting of its first control. The others are left out: their settings would multiply."""
+    """Draw the chart at each setting of its first control.
+
+    Other controls are removed, because storing every combination of settings would make the file too large.
+    """
     if not chart["controls"]:
         return {}
     control = chart["controls"][0]
@@ -118,13 +122,14 @@ def _asset_text(name: str) -> str:
 
 
 def _bundled_script() -> str:
+    """The page's ES modules as one script, with their imports and ``export`` keywords removed."""
     return "\n".join(
         re.sub(r"^(import .*;\s*$|export )", "", _asset_text(name), flags=re.MULTILINE) for name in _MODULES
     )
 
 
 def _gzip_base64(content: bytes) -> str:
-    """Small, and with no character that could end a script element."""
+    """Compress and encode content. Base64 has no character that could end a script element."""
     return base64.b64encode(gzip.compress(content, compresslevel=6, mtime=0)).decode()
 
 

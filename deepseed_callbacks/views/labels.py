@@ -1,4 +1,4 @@
-"""Names and numbers as they appear in a figure."""
+"""Formats layer names, numbers and axes for figures."""
 
 from __future__ import annotations
 
@@ -13,22 +13,23 @@ import numpy as np
 from ..runs.history import Floats
 from .theme import Theme
 
-_MAX_NAME_LENGTH = 28
-_MAX_LAYER_TICKS = 42
+_MAX_NAME_LENGTH = 28  # characters of a layer's name on an axis
+_MAX_LAYER_TICKS = 42  # with more layers, only every nth is labelled
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "$": "&#36;", "%": "&#37;"})
 
 
 def escape(text: str) -> str:
-    """Plotly reads tags and entities in any label, ``$`` as mathematics and ``%{`` as a template."""
+    """Escape text for a Plotly label, where tags and entities are markup, ``$`` is LaTeX and ``%{`` is a template."""
     return text.translate(_ENTITIES)
 
 
 def sentence(text: str) -> str:
+    """The text with a capital first letter and closing punctuation."""
     text = text.strip()
     if not text:
         return ""
     first_word = text.split()[0]
-    if first_word.isalpha() and first_word.islower():  # but not `torch.compile`
+    if first_word.isalpha() and first_word.islower():  # do not capitalise code such as `torch.compile`
         text = text[0].upper() + text[1:]
     return text if text.endswith((".", "!", "?")) else text + "."
 
@@ -38,21 +39,21 @@ def full_name(layer: str) -> str:
 
 
 def short_names(layers: Sequence[str]) -> list[str]:
-    """Names for an axis, still unescaped: without the path that nearly all share, and cut where still long."""
+    """Unescaped layer names for an axis, without the prefix that most share, and elided if still too long."""
     names = [full_name(layer) for layer in layers]
     paths = [name.split(".") for name in names]
     while paths:
-        # A head such as `lm_head` stands outside `model.`, and should not keep that prefix on all the others.
+        # Strip a prefix that most layers share, even if a few, such as `lm_head` outside `model.`, lack it.
         head, count = Counter(path[0] for path in paths).most_common(1)[0]
         inside = [path for path in paths if path[0] == head]
         shorter = [path[1:] if path[0] == head else path for path in paths]
-        numbered = any(len(path) < 2 or path[1].isdigit() for path in inside)  # a bare "3" says too little
+        numbered = any(len(path) < 2 or path[1].isdigit() for path in inside)  # a bare "3" would be uninformative
         if count < max(2, 0.6 * len(paths)) or numbered or len(set(map(tuple, shorter))) < len(paths):
             break
         paths = shorter
     names = [".".join(path) for path in paths]
     elided = [_elide(name, 8) for name in names]
-    if len(set(elided)) < len(elided):  # they differ in the middle: show that part
+    if len(set(elided)) < len(elided):  # eliding made names equal, so show the middle part where they differ
         long = [name for name in names if len(name) > _MAX_NAME_LENGTH]
         shared = max(len(list(takewhile(lambda letters: len(set(letters)) == 1, zip(*long, strict=False)))) - 8, 0)
         elided = [
@@ -63,11 +64,12 @@ def short_names(layers: Sequence[str]) -> list[str]:
 
 
 def _elide(name: str, front: int) -> str:
+    """Shorten a long name to its first ``front`` characters, an ellipsis and its end."""
     return name if len(name) <= _MAX_NAME_LENGTH else f"{name[:front]}…{name[front + 1 - _MAX_NAME_LENGTH :]}"
 
 
 def layer_labels(layers: Sequence[str], estimated: Collection[str] = ()) -> list[str]:
-    """The categories of a `layer_axis`, which are what a hover shows."""
+    """The full, escaped names that are the categories of a `layer_axis` and appear on hover."""
     return [escape(full_name(layer)) + (" (estimated)" if layer in estimated else "") for layer in layers]
 
 
@@ -90,15 +92,16 @@ def layer_axis(theme: Theme, layers: Sequence[str], estimated: Collection[str] =
 
 
 def offset_ticks(indices: Iterable[int], count: int) -> list[float]:
-    """Where to put short tick labels on an axis of ``count`` categories, so that a hover still shows the full ones.
+    """Tick positions just off the given indices, on an axis of ``count`` categories.
 
-    A hover takes the text of any tick within 1/10,000 of the axis. The other way is to send a label for every cell.
+    Plotly's hover shows the text of any tick within 1/10,000 of the axis length. The offset lets ticks have short
+    labels while the hover shows the full category, without sending a hover label for every cell.
     """
     return [index + count / 4999 for index in indices]
 
 
 def axis_range(low: float, high: float) -> dict[str, Any]:
-    """An axis's extent. Unlike a plain range, it can grow with a live run and leave the reader's zoom alone."""
+    """Axis settings for a range. Unlike Plotly's ``range``, it can grow with a live run without resetting the zoom."""
     return {"autorange": True, "autorangeoptions": {"minallowed": float(low), "maxallowed": float(high)}}
 
 
@@ -108,13 +111,14 @@ def layer_height(count: int) -> int:
 
 
 def step_axis(theme: Theme, first: int, last: int) -> dict[str, Any]:
+    """The x axis of a chart over steps, with ticks at whole steps only."""
     whole_steps = {"dtick": 1} if last - first < 8 else {"nticks": 8 if last < 10_000 else 6}
     style = {"showgrid": False, "showline": True, "showspikes": True, "spikemode": "across", "spikedash": "dot"}
     return theme.axis("Step", tickformat=",d", hoverformat=",d", **style, **whole_steps)
 
 
 def byte_unit(size: float) -> tuple[str, float]:
-    """The unit in which ``size`` reads best, and its bytes."""
+    """The most readable binary unit for ``size`` bytes, and the number of bytes in that unit."""
     power = min(int(math.log2(max(size, 1)) // 10), 4)
     return ("B", "KiB", "MiB", "GiB", "TiB")[power], 1024.0**power
 
@@ -136,7 +140,7 @@ def format_ms(ms: float) -> str:
 
 
 def format_duration(seconds: float) -> str:
-    """In its two largest units."""
+    """A duration in its two largest units, such as "3 h 20 min"."""
     minutes, rest = divmod(max(round(seconds), 0), 60)
     hours, days = minutes // 60, minutes // 1440
     if hours:
@@ -145,7 +149,7 @@ def format_duration(seconds: float) -> str:
 
 
 def format_number(value: float, significant: int = 3) -> str:
-    """A few significant digits, with an exponent only for the very large and the very small."""
+    """A number to a few significant digits, with an exponent only if it is very large or very small."""
     if not math.isfinite(value):
         return "NaN" if math.isnan(value) else "∞" if value > 0 else "−∞"
     if 1000 <= abs(float(f"{value:.{significant}g}")) < 1e5:
@@ -155,11 +159,11 @@ def format_number(value: float, significant: int = 3) -> str:
 
 
 def numbers(values: Floats) -> list[Any]:
-    """Nested lists for strict JSON: five significant digits, and None for what is not finite."""
+    """An array as nested lists for strict JSON, rounded to five significant digits, with None for non-finite values."""
     finite = np.isfinite(values)
     usable = np.where(finite & (values != 0), values, 1.0)
     shift = 4 - np.floor(np.log10(np.abs(usable)))
-    # A power of ten is exact up to 1e22, so that these come out as the short decimals that they stand for.
+    # Powers of ten are exact in float64 up to 1e22, so the rounded values print as short decimals.
     up, down = 10 ** np.clip(shift, 0, 22), 10 ** np.clip(-shift, 0, 22)
     rounded = np.where(np.abs(shift) > 22, usable, np.round(usable * up / down) / up * down)
     cells = np.where(values == 0, 0.0, rounded).astype(object)
@@ -168,5 +172,5 @@ def numbers(values: Floats) -> list[Any]:
 
 
 def largest(values: Floats) -> float:
-    """The largest finite value, or 0 if none is above it. For choosing a unit or a range, never for drawing."""
+    """The largest finite value, or 0 if none is positive. Use it to choose a unit or a range, never as a data value."""
     return float(np.max(values, where=np.isfinite(values), initial=0))

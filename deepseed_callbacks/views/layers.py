@@ -10,7 +10,7 @@ from .chart import Chart, Choices, Control
 from .heatmap import Scale, layer_heatmap
 from .readings import title_with_model
 
-# A metric with no row here is still offered, under its key and on a linear scale.
+# A metric that is not listed here is still in the menu, titled by its key and on a linear scale.
 _TITLES_AND_SCALES: dict[str, tuple[str, Scale]] = {
     "grad_norm": ("Gradient flow", "log"),
     "forward_ms": ("Forward time", "linear"),
@@ -27,7 +27,7 @@ _TITLES_AND_SCALES: dict[str, tuple[str, Scale]] = {
     "expert_imbalance": ("Expert imbalance", "spread"),
 }
 _ALWAYS_SHOWN = ("grad_norm", "forward_ms", "backward_ms")
-# Where the catalogue's wording speaks of the Python API.
+# These replace the catalogue's descriptions that refer to the Python API.
 _SUBTITLES = {
     "update_ratio": "‖Δw‖ / ‖w‖: how far one update moved the layer's trainable weights.",
     "activation_bytes": "What autograd holds for the layer's backward, weights excluded.",
@@ -48,7 +48,7 @@ def backward_time(history: History, choices: Choices) -> Chart:
 
 
 def chosen_metric(history: History, choices: Choices) -> Chart:
-    """Any of the other per-layer metrics, picked from a menu."""
+    """The heatmap of a per-layer metric picked from a menu of those that have no chart of their own."""
     known = dict.fromkeys([*_TITLES_AND_SCALES, *keys_of("layer"), *history.layers])
     keys = [key for key in known if key not in _ALWAYS_SHOWN]
     default = next((key for key in keys if key in history.layers), keys[0])

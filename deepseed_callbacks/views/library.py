@@ -1,4 +1,4 @@
-"""The runs under some folders, shared between request threads."""
+"""Finds the runs under a set of folders, and shares their histories between request threads."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from ..runs.history import History
 from ..runs.logformat import find_runs, segments
 from ..runs.reader import RunReader
 
-MAX_COMPARED_RUNS = 6  # as many as there are colours
+MAX_COMPARED_RUNS = 6  # the number of series colours in a theme
 
-_SEARCH_TIMEOUT_S = 0.5  # how long a request waits for a search before it answers from the last one
-_SEARCH_BACKOFF_FACTOR = 5  # after a search that outlasts our patience, rest for this many times as long as it took
-_MAX_HEADER_BYTES = 1 << 20
+_SEARCH_TIMEOUT_S = 0.5  # how long a request waits for a search before using the previous search's result
+_SEARCH_BACKOFF_FACTOR = 5  # after a search that exceeds the timeout, pause for this many times its duration
+_MAX_HEADER_BYTES = 1 << 20  # bounds the read that finds a run's start time
 
 
 class UnknownRun(LookupError):
@@ -29,9 +29,10 @@ class UnknownRun(LookupError):
 
 
 class RunLibrary:
-    """Finds runs, and keeps the last few that were opened in memory.
+    """Finds runs, and keeps the most recently opened ones in memory.
 
-    A name is only ever looked up among the runs found, never joined to a path, so it cannot lead anywhere else.
+    ``roots`` holds pairs of a prefix for run names and a folder. A run name is only looked up among the runs found, and
+    never joined to a path, so it cannot be used for path traversal.
     """
 
     def __init__(self, roots: Sequence[tuple[str, Path]], max_open: int = MAX_COMPARED_RUNS) -> None:
@@ -45,16 +46,22 @@ class RunLibrary:
         self._open: OrderedDict[Path, tuple[threading.RLock, RunReader]] = OrderedDict()
 
     def has_runs(self) -> bool:
-        """Quick however large the folders are: a run that a slow search finds counts from the next call."""
+        """Whether any run exists.
+
+        Returns quickly even for large folders: a slow search's result is used by later calls.
+        """
         return any(map(_segments, self._found.values())) or bool(self._search_runs(_SEARCH_TIMEOUT_S))
 
     def names(self) -> list[str]:
-        """Newest first. That goes by when a run last started, so that two live runs do not keep trading places."""
+        """The run names, most recently started first.
+
+        Sorting by last write would make live runs keep swapping places.
+        """
         found = self._search_runs(_SEARCH_TIMEOUT_S if self._found else None)
         return [*sorted(found, key=lambda name: (_start_time(found[name]), name), reverse=True), *self._added]
 
     def add(self, name: str, file: Path) -> str:
-        """List a run that is one file outside the folders, and give the name that it got."""
+        """Add a run that is a single file outside the folders, and return the unique name given to it."""
         with self._lock:
             names = (f"{name} (dropped{f' {n}' if n > 1 else ''})" for n in itertools.count(1))
             name = next(name for name in names if name not in self._added and name not in self._found)
@@ -62,7 +69,7 @@ class RunLibrary:
         return name
 
     def sizes(self, name: str) -> list[int]:
-        """The sizes of a run's files: a cheap way to see that it has changed."""
+        """The sizes of a run's files, as a cheap way to detect that the run has changed."""
         try:
             directory = self._found[name]
             return [path.stat().st_size for path in (*_segments(directory), *failure_files(directory).values())]
@@ -71,14 +78,15 @@ class RunLibrary:
 
     @contextmanager
     def open_all(self, names: Sequence[str]) -> Iterator[dict[str, History]]:
+        """`open` several runs at once, and yield their histories by name."""
         with ExitStack() as stack:
-            # Always in one order, or two requests could each hold a run that the other waits for.
+            # Lock the runs in a fixed order, or two requests could deadlock.
             opened = {name: stack.enter_context(self.open(name)) for name in sorted(set(names), key=self._locate)}
             yield {name: opened[name] for name in names}
 
     @contextmanager
     def open(self, name: str) -> Iterator[History]:
-        """The run's history, up to date. No other thread touches it until the block ends."""
+        """Yield the run's up-to-date history, locked against other threads until the block ends."""
         directory = self._locate(name)
         with self._lock:
             lock, reader = self._open.setdefault(directory, (threading.RLock(), RunReader(directory, compact=True)))
@@ -98,6 +106,7 @@ class RunLibrary:
         return directory
 
     def _search_runs(self, timeout_s: float | None) -> dict[str, Path]:
+        """Start a background search if one is due, wait up to ``timeout_s`` for it, and return the runs known."""
         with self._lock:
             if not (self._search and self._search.is_alive()) and time.monotonic() >= self._next_search_at:
                 self._search = threading.Thread(target=self._walk, name="deepseed-find-runs", daemon=True)
@@ -128,6 +137,7 @@ def _segments(directory: Path) -> list[Path]:
 
 
 def _start_time(directory: Path) -> float:
+    """When the run last started, from its newest segment's header, or else that file's modification time."""
     try:
         path = _segments(directory)[-1]
         written = path.stat().st_mtime

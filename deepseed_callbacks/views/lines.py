@@ -1,4 +1,4 @@
-"""Lines over steps."""
+"""Plotly line traces over steps, and the markers for isolated and non-finite values."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from .chart import MAX_LINE_POINTS
 from .labels import numbers
 from .theme import Theme
 
-_MAX_MARKED_POINTS = 20
-_MAX_NON_FINITE_MARKERS = 200
+_MAX_MARKED_POINTS = 20  # a line with at most this many points gets a marker on each
+_MAX_NON_FINITE_MARKERS = 200  # bounds the number of shapes that Plotly has to draw
 
 
 def line(
@@ -27,7 +27,7 @@ def line(
     width: float = 2,
     dash: str = "",
 ) -> dict[str, Any]:
-    """A trace of measured values, thinned. ``name`` is markup. It breaks at a non-finite value: see `breaks`."""
+    """A downsampled line trace. ``name`` must be escaped. A non-finite value leaves a gap: see `non_finite_markers`."""
     kept = keep_indices(values, limit)
     steps, values = steps[kept], values[kept]
     return {
@@ -41,7 +41,7 @@ def line(
 
 
 def point_markers(values: Floats, colour: str) -> dict[str, Any]:
-    """A line's markers: on every point when they are few, else only on a point with no neighbour to join."""
+    """Marker settings for a line: on every point if there are few, or else only on points between two gaps."""
     if len(values) <= _MAX_MARKED_POINTS:
         return {"mode": "lines+markers", "marker": {"size": 5, "color": colour}}
     finite = np.pad(np.isfinite(values), 1)
@@ -53,11 +53,11 @@ def point_markers(values: Floats, colour: str) -> dict[str, Any]:
 
 
 def non_finite_markers(theme: Theme, steps: Iterable[Steps]) -> dict[str, Any]:
-    """Layout that marks the steps where NaN or infinity was measured, so that they do not pass for gaps."""
+    """Layout with vertical lines where NaN or infinity was measured, so that those steps do not look like gaps."""
     non_finite = np.unique(np.concatenate([np.empty(0, dtype=np.int64), *steps]))
     if not len(non_finite):
         return {}
-    # One mark per stretch of the axis, so that a lone step keeps its own beside a long run of them.
+    # One marker per bucket of the axis, so that an isolated step stays visible beside a long streak.
     bucket = (non_finite - non_finite[0]) * (_MAX_NON_FINITE_MARKERS - 1) // max(non_finite[-1] - non_finite[0], 1)
     shown = non_finite[np.unique(bucket, return_index=True)[1]].tolist()
     style = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "layer": "below", "name": "NaN or infinite"}

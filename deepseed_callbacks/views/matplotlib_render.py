@@ -1,4 +1,7 @@
-"""Paints a Plotly figure with matplotlib. It knows the few kinds of trace that our charts use, and no chart."""
+"""Renders a Plotly figure dict with matplotlib.
+
+It supports the scatter, bar and heatmap traces that DeepSeed's charts use, and has no code for any particular chart.
+"""
 
 from __future__ import annotations
 
@@ -23,14 +26,14 @@ from .theme import LIGHT
 Spec = dict[str, Any]  # a trace, an axis or a layout
 Box = tuple[float, float, float, float]  # left, bottom, width and height, in inches
 
-_FONT_SIZE = 8
-_CHAR_WIDTH_IN = 0.064  # inches, at that size
+_FONT_SIZE = 8  # points
+_CHAR_WIDTH_IN = 0.064  # a character's average width in inches at that font size
 _DASHES: dict[str, Any] = {"solid": "-", "dash": "--", "dot": ":", "dashdot": "-.", "longdash": (0, (8, 3))}
 _MARKERS = {"circle": "o", "diamond": "D", "x-thin": "x"}
 
 
 def escape_mathtext(text: str) -> str:
-    """Matplotlib reads what is between two ``$`` as mathematics."""
+    """Escape ``$``, since matplotlib renders the text between two of them as mathematics."""
     return text.replace("$", r"\$")
 
 
@@ -89,10 +92,12 @@ def _add_axes(canvas: Canvas, box: Box) -> Axes:
 
 
 def _label_width(axis: Spec) -> float:
+    """The approximate width in inches of the axis's longest tick label."""
     return _CHAR_WIDTH_IN * max((len(html.unescape(text)) for text in axis.get("ticktext", ())), default=0)
 
 
 def _coordinates(values: Sequence[Any], axis: Spec) -> Floats:
+    """The values as numeric positions along the axis. Categories become their indices."""
     if axis.get("type") == "category":
         index = {label: at for at, label in enumerate(axis["categoryarray"])}
         values = [index[value] for value in values]
@@ -144,7 +149,7 @@ def _bar(axes: Axes, trace: Spec, layout: Spec) -> None:
         for bars in axes.containers:
             base += np.nan_to_num(getattr(bars, "datavalues", 0))
     thickness = trace.get("width", spacing * (1 - layout.get("bargap", 0.2)))
-    if layout.get("barmode") == "group":  # of two traces
+    if layout.get("barmode") == "group":  # grouped bar charts always have two traces
         thickness /= 2
         positions = positions + (len(axes.containers) - 0.5) * thickness
     hatch = np.where(trace["marker"].get("pattern", {}).get("shape", ""), "////", "").tolist()
@@ -167,6 +172,7 @@ _TRACE_RENDERERS = {"scatter": _scatter, "bar": _bar, "heatmap": _heatmap}
 
 
 def _style_axis(axes: Axes, which: str, spec: Spec) -> None:
+    """Apply a Plotly axis's scale, ticks, range and title to the "x" or "y" axis of ``axes``."""
     axis, set_limits = (axes.xaxis, axes.set_xlim) if which == "x" else (axes.yaxis, axes.set_ylim)
     tick_format = spec.get("tickformat", "")
     if spec.get("type") == "log":
@@ -204,6 +210,7 @@ def _format_tick(value: float, tick_format: str) -> str:
 
 
 def _reference_line(axes: Axes, shape: Spec) -> None:
+    """Draw a Plotly line shape as a vertical or horizontal line across the axes."""
     if shape.get("yref") == "paper":
         axes.axvline(shape["x0"], alpha=shape.get("opacity", 1), **_line_style(shape["line"]))
     else:
@@ -237,6 +244,7 @@ def _colour_bar(axes: Axes, style: Spec) -> None:
 
 
 def _legend_handles(figure: Figure) -> dict[str, Any]:
+    """A legend handle, by label, for each trace and shape that Plotly would list in its legend."""
     handles: dict[str, Any] = {}
     layout = figure["layout"]
     for trace in [*figure["data"], *layout.get("shapes", ())]:

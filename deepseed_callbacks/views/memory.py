@@ -42,10 +42,11 @@ _LINES = {
     "memory/peak_since_start_bytes": ("Peak since start", "dot"),
     "memory/offloaded_bytes": ("Offloaded to host", "dashdot"),
 }
-_MAX_CAPACITY_RATIO = 4  # a capacity more than this many times the data is stated, and not drawn to scale
+_MAX_CAPACITY_RATIO = 4  # a capacity over this many times the plotted maximum is shown as text instead of a line
 
 
 def memory_stack(history: History, choices: Choices) -> Chart:
+    """Memory by category as stacked areas over steps, with lines for the allocator's figures and the capacity."""
     title, theme = "Memory by category", choices.theme
     subtitle = "Activations after a forward, the rest just before the update: not all of it is held at once."
     found = {key: history.scalars[key].arrays() for key in [*STACK, *_LINES] if history.scalars.get(key)}
@@ -98,6 +99,7 @@ def memory_stack(history: History, choices: Choices) -> Chart:
 
 
 def activations_by_layer(history: History, choices: Choices) -> Chart:
+    """The activation memory that each layer holds for backward at one step, as bars."""
     title, theme = "Activations by layer", choices.theme
     table = layer_table(history, "activation_bytes")
     if table is None:
@@ -132,11 +134,12 @@ def activations_heatmap(history: History, choices: Choices) -> Chart:
 
 
 def _stack_notes(history: History, parts: dict[str, Floats]) -> list[str]:
+    """Notes on the categories that were not measured, or measured only in part."""
     notes = []
     for key, name in STACK.items():
         reason = stated_reason(history, key) or ""
         if key not in parts and key == "memory/buckets_bytes":
-            continue  # most jobs have none, and the chart by rank says why
+            continue  # most jobs have no buckets, and `memory_by_rank` gives the reason
         if key not in parts:
             notes.append(f"{name}: not measured, so not in the stack. {reason}")
         elif absent := int(np.isnan(parts[key]).sum()):
@@ -149,16 +152,17 @@ def _stack_notes(history: History, parts: dict[str, Floats]) -> list[str]:
 def _category_traces(
     choices: Choices, steps: Steps, parts: dict[str, Floats], total: Floats, size: float
 ) -> list[dict[str, Any]]:
+    """The downsampled stacked areas, on an axis whose unit is ``size`` bytes."""
     limit = choices.points // (len(parts) + 1)
     kept = np.unique(np.concatenate([keep_indices(values, limit) for values in (total, *parts.values())]))
-    # With their neighbours, or a one-step spike would be drawn as a broad hill.
+    # Keep each point's neighbours too, or a one-step spike would be drawn many steps wide.
     kept = np.unique(np.clip([kept - 1, kept, kept + 1], 0, len(steps) - 1))
     stack = [Band(STACK[key], category_colour(choices.theme, key), values[kept]) for key, values in parts.items()]
     return stacked_traces(choices.theme, steps[kept], stack, size, format_bytes)
 
 
 def _capacity(history: History) -> tuple[float | None, str]:
-    """The device's bytes if the run gives them, and what to call them."""
+    """The device's memory in bytes, or None if the run does not record it, and a label for it."""
     hardware = meta_section(history, "hardware")
     capacity = hardware.get("memory_bytes")
     if not isinstance(capacity, int | float) or not 0 < capacity < math.inf:
@@ -169,6 +173,7 @@ def _capacity(history: History) -> tuple[float | None, str]:
 
 
 def _show_capacity(layout: dict[str, Any], theme: Theme, text: str, height: float | None) -> None:
+    """Add the capacity to the layout: as a labelled line at ``height``, or as text alone if ``height`` is None."""
     label = {"xref": "paper", "x": 1, "xanchor": "right", "showarrow": False, "bgcolor": theme.surface}
     if height is None:
         layout["annotations"] = [label | {"text": f"↑ {escape(text)}", "yref": "paper", "y": 1, "yanchor": "top"}]

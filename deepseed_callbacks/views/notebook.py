@@ -1,4 +1,4 @@
-"""The dashboard as a notebook cell's output."""
+"""Renders the dashboard as HTML for a notebook cell's output."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .summary import summary_lines
 
 
 def inline(directory: Path) -> str:
-    """The run in ``directory`` as it stands now, or why it cannot be shown."""
+    """HTML that shows the current state of the run in ``directory``, or says why it cannot be shown."""
     try:
         return inline_history(run_name(directory), open_run(directory, compact=True).history)
     except FileNotFoundError:
@@ -23,8 +23,9 @@ def inline(directory: Path) -> str:
 
 
 def inline_history(name: str, history: History) -> str:
-    # In a frame, so that neither page's styles and scripts reach the other's. A viewer that strips frames, such as
-    # GitHub's or that of an untrusted notebook, still shows the words.
+    """HTML that shows an already loaded run, with a plain-text summary below it."""
+    # An iframe isolates the report's styles and scripts from the notebook's. A viewer that strips iframes, such as
+    # GitHub or an untrusted notebook, still shows the text summary.
     page, text = html.escape(report_page({name: history})), "\n".join(summary_lines(history, time.time()))
     return (
         f'<div><iframe title="DeepSeed" sandbox="allow-scripts allow-downloads" srcdoc="{page}" '

@@ -1,4 +1,4 @@
-"""The first screen's words: is the run healthy, how fast is it, and when will it finish?"""
+"""The text at the top of the Overview: the run's health, findings, progress and headline numbers."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from .alert_markers import alert_heading, alert_sentence
 from .labels import format_bytes, format_count, format_duration, format_ms, format_number, largest, sentence
 from .smoothing import ema
 
-_MAX_FINDINGS = 100
+_MAX_FINDINGS = 100  # listed on the page; the most severe are kept
 _MAX_HEADLINES = 6
-_RECENT_VALUES = 100  # values
+_RECENT_VALUES = 100  # how many of a scalar's last values go into its recent median
 
 
 def overview(history: History, status: Status) -> dict[str, Any]:
@@ -34,6 +34,7 @@ def overview(history: History, status: Status) -> dict[str, Any]:
 
 
 def health(status: Status) -> dict[str, Any]:
+    """A verdict on the run: a level ("good", "info", "warning" or "error"), a title and lines of explanation."""
     counts = Counter(alert.severity for alert in status.findings)
     found = " and ".join(f"{n:,} {word}{'s' * (n > 1)}" for word in ("error", "warning") if (n := counts.get(word, 0)))
     level = "error" if counts["error"] else "warning" if found else "good"
@@ -59,6 +60,7 @@ def health(status: Status) -> dict[str, Any]:
 
 
 def progress(history: History, status: Status) -> dict[str, Any]:
+    """The progress bar's title and fraction, the time left, and a line of details such as rates."""
     budget, tokens = history.meta.get("token_budget"), latest(history, "progress/tokens")
     title, details = f"Step {status.step or 0:,}", []
     if isinstance(budget, int) and tokens is not None:
@@ -85,6 +87,7 @@ def progress(history: History, status: Status) -> dict[str, Any]:
 
 
 def _time_left(history: History, status: Status) -> str:
+    """The time left for a running job, or how long a job that has ended ran."""
     if status.state == "running":
         if status.steps_per_s == 0:
             return "Stalled"
@@ -105,6 +108,7 @@ def recent(history: History, key: str) -> float | None:
 
 
 def smoothed_loss(history: History) -> float | None:
+    """The latest EMA of the training loss, or the last loss itself if that is not finite."""
     values = last_values(history, "train/loss", 1000)
     if not len(values):
         return None
@@ -112,6 +116,7 @@ def smoothed_loss(history: History) -> float | None:
 
 
 def peak_memory(history: History) -> tuple[float, str] | None:
+    """The peak memory in bytes and its source: the device allocator if it was measured, or else the process's RAM."""
     for key, name in (("memory/peak_since_start_bytes", "device allocator"), ("host/ram_bytes", "process RAM")):
         if (series := history.scalars.get(key)) and (peak := largest(series.arrays()[1])):
             return peak, name
@@ -119,6 +124,7 @@ def peak_memory(history: History) -> tuple[float, str] | None:
 
 
 def headlines(history: History, status: Status) -> list[dict[str, str]]:
+    """The headline tiles that the run has data for, each with a label, a value and a detail."""
     tiles = []
     if status.loss is not None and (smooth := smoothed_loss(history)) is not None:
         tiles.append(("Loss", format_number(status.loss, 4), f"EMA {format_number(smooth, 4)}"))

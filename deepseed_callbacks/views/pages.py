@@ -1,4 +1,4 @@
-"""Which charts make up each view. To add a chart or a view, list it here; the page needs no change."""
+"""Defines which charts make up each view. To add a chart or a view, list it here; the JavaScript needs no change."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from .plot import plotted_runs
 from .summary import summarize
 
 ChartFunction = Callable[[History, Choices], Chart]
-_Card = tuple[str, bool, Chart]  # a name, whether it has a row to itself, and the chart
+_Card = tuple[str, bool, Chart]  # the chart's name, whether it takes a whole row, and the chart
 
 _log = logging.getLogger("deepseed_callbacks")
 
@@ -30,7 +30,7 @@ class View:
 
     title: str
     rows: list[list[ChartFunction]]
-    about: str = ""  # shown when its first charts are empty
+    about: str = ""  # shown when the view's first charts have no data
     has_overview: bool = False
 
 
@@ -66,6 +66,7 @@ VIEWS = {
     ),
     "system": View("System", [[system.gpu_utilization, system.gpu_memory], [system.system_health]]),
 }
+# A chart function's name is also the chart's name in the HTTP API and in exports, so it must not change.
 CHARTS = {function.__name__: function for view in VIEWS.values() for row in view.rows for function in row}
 
 
@@ -74,8 +75,9 @@ def list_views() -> list[dict[str, str]]:
 
 
 def draw_page(view: View, history: History, choices: Choices, now: float, only: Collection[str] = ()) -> dict[str, Any]:
-    """All that the page shows for one view."""
-    charts = draw_view(view, history, choices, only)  # first, since drawing can come upon damaged lines
+    """Everything that the page shows for one view, as JSON values."""
+    # Draw before summarizing: drawing can discover damaged lines, which the summary reports.
+    charts = draw_view(view, history, choices, only)
     page: dict[str, Any] = {"summary": summarize(history, now), "charts": charts}
     if view.has_overview:
         page["overview"] = overview(history, status_of(history, now))
@@ -84,7 +86,7 @@ def draw_page(view: View, history: History, choices: Choices, now: float, only: 
 
 
 def draw_view(view: View, history: History, choices: Choices, only: Collection[str] = ()) -> list[dict[str, Any]]:
-    """The view's charts as JSON values, each named after its function; or just those named in ``only``."""
+    """The view's charts as JSON values, each named after its function. ``only`` limits them to the given names."""
     rows = [
         [
             (function.__name__, len(row) == 1, draw_chart(function, history, choices))
@@ -98,7 +100,7 @@ def draw_view(view: View, history: History, choices: Choices, only: Collection[s
 
 
 def _move_empty_rows_last(view: View, rows: list[list[_Card]]) -> list[_Card]:
-    """Rows with nothing to draw go last, and many that lack data for one reason give it once."""
+    """Put rows without data last, and merge three or more charts that are empty for the same reason into one card."""
     cards: list[_Card] = []
     empty: dict[frozenset[str | None], list[_Card]] = defaultdict(list)
     for row in rows:
@@ -116,7 +118,7 @@ def _move_empty_rows_last(view: View, rows: list[list[_Card]]) -> list[_Card]:
 
 
 def draw_chart(function: ChartFunction, history: History, choices: Choices) -> Chart:
-    """The chart with the run's alerts on it."""
+    """Call a chart function and mark the run's alerts on its figure. An exception becomes the chart's message."""
     try:
         chart = function(history, choices)
         if chart.figure is None:
@@ -126,7 +128,7 @@ def draw_chart(function: ChartFunction, history: History, choices: Choices) -> C
         return replace(
             chart, figure=mark_alerts(chart.figure, history.alerts, choices.theme, choices.window), notes=notes
         )
-    except Exception as error:  # noqa: BLE001 - one chart's fault stays in its card
+    except Exception as error:  # noqa: BLE001 - a bug in one chart must not break the others
         _log.exception("DeepSeed could not draw %s", function.__name__)
         title = function.__name__.replace("_", " ").capitalize()
         return Chart(title, missing=f"DeepSeed could not draw this chart: {type(error).__name__}: {error}")

@@ -1,4 +1,4 @@
-"""A chart of scalars over steps. It zooms, and overlays the runs that are compared, so that no chart has to."""
+"""Builds charts of scalars over steps. Zooming and overlaying compared runs are handled here for all such charts."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ from .lines import line, non_finite_markers
 from .readings import partial_notes, visible_slice, why_missing
 from .theme import blend
 
-_PANEL_HEIGHT = 125
-_PANEL_GAP = 34
-_MAX_RUN_NAME_LENGTH = 40
+_PANEL_HEIGHT = 125  # pixels
+_PANEL_GAP = 34  # pixels
+_MAX_RUN_NAME_LENGTH = 40  # characters in a legend
 
-Smoothing = tuple[str, Callable[[Floats], Floats]]  # its name, and the function of the finite values
+Smoothing = tuple[str, Callable[[Floats], Floats]]  # a legend label, and a function applied to the finite values
 
 
 @dataclass(frozen=True)
 class PlottedRun:
-    """One of the runs on a chart."""
+    """A run on a chart, with its name and colour."""
 
     name: str
     history: History
@@ -32,15 +32,16 @@ class PlottedRun:
 
     @property
     def label(self) -> str:
-        """For a legend. Runs' names differ at the end, if anywhere."""
+        """The escaped name for a legend. A long name keeps its end, where run names usually differ."""
         return escape(
             self.name if len(self.name) <= _MAX_RUN_NAME_LENGTH else f"…{self.name[1 - _MAX_RUN_NAME_LENGTH :]}"
         )
 
 
 def plotted_runs(history: History, choices: Choices) -> list[PlottedRun]:
+    """The compared runs with a colour for each, or just ``history`` if there is no comparison."""
     hues = choices.theme.series
-    # Past the palette's end, its colours come round again, darker or lighter.
+    # With more runs than colours, the colours repeat, blended toward the text colour.
     return [
         PlottedRun(name, run, blend([hues[index % len(hues)], choices.theme.text], min(index // len(hues) * 0.4, 0.8)))
         for index, (name, run) in enumerate((choices.runs or {"": history}).items())
@@ -48,7 +49,10 @@ def plotted_runs(history: History, choices: Choices) -> list[PlottedRun]:
 
 
 class Plot:
-    """Call `panel`, then `add` its lines; do so again for further panels, which share the step axis; then `chart`."""
+    """A builder for a line chart with one or more panels that share the step axis.
+
+    Call `panel` and then `add` for each of its lines. Repeat for further panels, and finish with `chart`.
+    """
 
     def __init__(self, history: History, choices: Choices) -> None:
         self._history, self._choices, self._theme = history, choices, choices.theme
@@ -64,16 +68,17 @@ class Plot:
         return len(self._runs) > 1
 
     def keys(self) -> list[str]:
-        """The scalars that any of the runs has."""
+        """The scalar keys that any of the runs has recorded."""
         return list(dict.fromkeys(key for run in self._runs for key, series in run.history.scalars.items() if series))
 
     def panel(self, title: str, hover: str = "%{y:,.4~g}", **axis: Any) -> Plot:
+        """Start a panel. ``hover`` is a Plotly hover template, and ``axis`` holds settings for the y axis."""
         self._panels.append((escape(title), axis, []))
         self._unit_size, self._hover = 1.0, hover
         return self
 
     def bytes_panel(self, title: str, keys: Sequence[str]) -> Plot:
-        """A panel in the unit that suits these scalars."""
+        """Start a panel in the byte unit that suits the largest value of these scalars."""
         found = [series for run in self._runs for key in keys if (series := run.history.scalars.get(key))]
         unit, size = byte_unit(max((largest(series.arrays()[1]) for series in found), default=0))
         self.panel(f"{title} ({unit})", f"%{{y:,.4~g}} {unit}", rangemode="tozero")
@@ -90,7 +95,11 @@ class Plot:
         points: bool = False,
         smooth: Smoothing | None = None,
     ) -> Plot:
-        """A line for each run that has ``key``. In a comparison the colour tells the run, and ``dash`` the metric."""
+        """Add a line to the current panel for each run that has ``key``.
+
+        ``hue`` indexes the theme's series colours. When runs are compared, the colour identifies the run instead, and
+        ``dash`` identifies the metric.
+        """
         self._keys.append(key)
         for run in self._runs:
             if series := run.history.scalars.get(key):
@@ -120,6 +129,10 @@ class Plot:
         )
 
     def _add_trace(self, run: PlottedRun, name: str, trace: dict[str, Any], main: bool = True) -> None:
+        """Add a trace to the current panel.
+
+        When runs are compared, the legend lists each run's first ``main`` trace.
+        """
         trace |= {"name": escape(name), "hovertemplate": self._hover, "cliponaxis": False}
         if self.compares:
             listed = main and run.name not in self._in_legend
@@ -129,6 +142,7 @@ class Plot:
         self._panels[-1][2].append(trace)
 
     def chart(self, title: str, subtitle: str = "", *, notes: Sequence[str] = (), height: int = 300) -> Chart:
+        """The finished chart without its empty panels, or the reason that there is no data."""
         theme, panels = self._theme, [panel for panel in self._panels if panel[2]]
         if not panels:
             return Chart(title, subtitle, missing=why_missing(self._history, *self._keys), compares=True)
@@ -156,14 +170,14 @@ class Plot:
             data += [trace | {"yaxis": f"y{number}"} for trace in traces]
         non_finite = [steps[visible_slice(steps, self._choices.window)] for steps in self._non_finite_steps]
         if count > 1 and not self.compares and any(map(len, non_finite)):
-            data = [trace | {"showlegend": False} for trace in data]  # the panels' headings name them already
+            data = [trace | {"showlegend": False} for trace in data]  # the panel headings already name the lines
         figure = {"data": data, "layout": layout | non_finite_markers(theme, non_finite)}
         drawn = [key for key in self._keys if self._history.scalars.get(key)]
         notes = [*notes, *partial_notes(self._history, *drawn), *self._missing_run_notes()]
         return Chart(title, subtitle, figure, notes=notes, compares=True)
 
     def _step_axis(self) -> dict[str, Any]:
-        """The runs' whole length, wherever this metric begins and ends, so that the charts line up."""
+        """An axis over the runs' full length, wherever this metric begins and ends, so that all charts line up."""
         steps = [run.history.times.arrays()[0] for run in self._runs if len(run.history.times)]
         first, last = min(int(run_steps[0]) for run_steps in steps), max(int(run_steps[-1]) for run_steps in steps)
         first, last = (first - 1, last + 1) if first == last else (first, last)

@@ -1,4 +1,4 @@
-"""Charts over the ranks of a job: any scalar as a rank × step heatmap, and each rank's memory beside the theory."""
+"""Charts across a job's ranks: a rank × step heatmap of any scalar, and each rank's memory beside the ZeRO formula."""
 
 from __future__ import annotations
 
@@ -19,12 +19,13 @@ from .memory import STACK, category_colour
 from .readings import LayerTable, grid_table, meta_section, stated_reason, why_missing
 
 _MAX_ROWS = 128  # so that a row is several pixels tall
-_MAX_BARS = 16
+_MAX_BARS = 16  # with more ranks, only the fullest ones and the emptiest are drawn
 _CATEGORIES = STACK | {"memory/offloaded_bytes": "Offloaded to host"}
 _THEORY = "Theory"
 
 
 def rank_heatmap(history: History, choices: Choices) -> Chart:
+    """A rank × step heatmap of the scalar picked from a menu."""
     title, order = "Ranks", {key: index for index, key in enumerate(CATALOGUE)}
     keys = sorted(history.ranks, key=lambda key: (not key.startswith("time/"), order.get(key, len(order))))
     key = choices.key if choices.key in keys else keys[0] if keys else "time/step_ms"
@@ -50,7 +51,7 @@ def rank_heatmap(history: History, choices: Choices) -> Chart:
 
 
 def _outlier_rank_note(table: LayerTable) -> list[str]:
-    """Names the rank with the highest mean, which a row of several ranks cannot."""
+    """Name the rank with the highest mean if it is over 5% above the others' median, since merged rows hide it."""
     finite = np.isfinite(table.values)
     means = np.sum(table.values, axis=0, where=finite) / np.where(finite.any(axis=0), finite.sum(axis=0), np.nan)
     if np.isfinite(means).sum() < 2:
@@ -63,6 +64,7 @@ def _outlier_rank_note(table: LayerTable) -> list[str]:
 
 
 def memory_by_rank(history: History, choices: Choices) -> Chart:
+    """Each rank's memory by category at one step, as stacked bars, with a bar for the ZeRO formula if it applies."""
     theme, sharding = choices.theme, meta_section(history, "sharding")
     tables = {key: table for key in _CATEGORIES if (table := _memory_table(history, key))}
     title = f"{_sharding_name(sharding)} memory by rank" if sharding else "Memory breakdown"
@@ -70,7 +72,7 @@ def memory_by_rank(history: History, choices: Choices) -> Chart:
         return Chart(title, missing=why_missing(history, *STACK))
     steps = np.unique(np.concatenate([table.steps for table in tables.values()]))
     step, slider = choose_step(steps.tolist(), choices.step)
-    bytes_by_rank: dict[str, dict[str, float]] = {}  # bar → key → bytes
+    bytes_by_rank: dict[str, dict[str, float]] = {}  # rank → key → bytes
     for key, table in tables.items():
         for row in table.values[table.steps == step]:
             for rank, size in zip(table.layers, row.tolist(), strict=True):
@@ -135,7 +137,7 @@ def memory_by_rank(history: History, choices: Choices) -> Chart:
 
 
 def _memory_table(history: History, key: str) -> LayerTable | None:
-    """The scalars are rank 0's, so they stand in where no rank has reported."""
+    """A memory metric by step and rank. Without per-rank values, the run's scalar is used, which is rank 0's."""
     if key in history.ranks or not history.scalars.get(key):
         return grid_table(history.ranks.get(key))
     steps, values = history.scalars[key].arrays()
@@ -149,6 +151,7 @@ def _sharding_name(sharding: Mapping[str, Any]) -> str:
 
 
 def _theoretical_bytes(sharding: Mapping[str, Any]) -> dict[str, float]:
+    """One rank's bytes by category according to the ZeRO formula, as recorded in the run's metadata."""
     given = sharding.get("theory")
     sizes = {f"memory/{key}": size for key, size in given.items()} if isinstance(given, Mapping) else {}
     return {key: sizes[key] for key in _CATEGORIES if isinstance(sizes.get(key), int | float)}

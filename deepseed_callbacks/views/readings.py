@@ -1,4 +1,4 @@
-"""What the charts read from a run's history: per-layer tables, and why something is not there."""
+"""Helpers that charts use to read a `History`: per-layer tables, metadata, and the reasons for missing data."""
 
 from __future__ import annotations
 
@@ -13,21 +13,21 @@ from ..runs.history import Floats, Grid, History, Steps
 from .chart import Choices
 from .labels import sentence
 
-Window = tuple[int, int] | None
+Window = tuple[int, int] | None  # the first and last step of the zoom, or None for the whole run
 
 
 @dataclass(frozen=True)
 class LayerTable:
-    """One metric over deep steps (rows) and the layers that have it (columns, in model order)."""
+    """One metric with a row per step and a column per layer (in model order) or rank that has a value."""
 
     steps: Steps
     layers: list[str]
     values: Floats
-    measured: Mask  # tells a measured NaN from an absent value
+    measured: Mask  # distinguishes a measured NaN from an absent value
 
 
 def visible_slice(steps: Steps, window: Window) -> slice:
-    """The steps in a zoom and one on either side, so that a line reaches the edges and never lacks a point."""
+    """The steps inside the zoom plus one on each side, so that a line reaches both edges and is never empty."""
     if window is None:
         return slice(0, len(steps))
     return slice(
@@ -40,6 +40,7 @@ def layer_table(history: History, key: str, window: Window = None) -> LayerTable
 
 
 def grid_table(grid: Grid | None, window: Window = None) -> LayerTable | None:
+    """The grid's values inside the zoom as a table, or None if the grid is missing or empty."""
     if grid is None:
         return None
     steps, labels, values = grid.arrays()
@@ -57,7 +58,7 @@ def grid_table(grid: Grid | None, window: Window = None) -> LayerTable | None:
 
 
 def rank_note(history: History) -> list[str]:
-    """For a chart of scalars that each rank measures for itself."""
+    """A note that the values are rank 0's, for a chart of per-process scalars in a distributed run."""
     world = meta_section(history, "hardware").get("world_size")
     return ["Measured on rank 0."] if isinstance(world, int) and world > 1 else []
 
@@ -68,19 +69,19 @@ def model_name(history: History) -> str:
 
 
 def title_with_model(title: str, history: History, choices: Choices) -> str:
-    """The title with the model's name, unless the runs on show are of different models."""
+    """The title followed by the model's name, unless the compared runs have different models."""
     names = {model_name(run) for run in (history, *choices.runs.values())}
     return f"{title} · {name}" if len(names) == 1 and (name := names.pop()) else title
 
 
 def meta_section(history: History, name: str) -> Mapping[str, Any]:
-    """A part of the run's meta. Any part may be missing."""
+    """One mapping from the run's metadata, or an empty mapping if it is missing or malformed."""
     section = history.meta.get(name)
     return section if isinstance(section, Mapping) else {}
 
 
 def stated_reason(history: History, *keys: str) -> str | None:
-    """What the run says about the first of these metrics that it could not measure, as a sentence."""
+    """The first reason that the run recorded for not measuring one of these metrics, as a sentence."""
     reasons = meta_section(history, "unavailable")
     for key in keys:
         if reason := sentence(str(reasons.get(key) or "")):
@@ -100,6 +101,6 @@ def why_missing(history: History, *keys: str) -> str:
 
 
 def partial_notes(history: History, *keys: str) -> list[str]:
-    """The note for a chart that has data although the run gives a reason for lacking some."""
+    """A note for a chart that has some data, if the run recorded a reason for missing the rest."""
     reason = stated_reason(history, *keys)
     return [f"Some values are missing. {reason}"] if reason else []

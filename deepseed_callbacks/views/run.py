@@ -1,4 +1,4 @@
-"""A stored run as pandas tables."""
+"""`load_run` and `Run`: the public API for reading a stored run as pandas tables."""
 
 from __future__ import annotations
 
@@ -79,6 +79,7 @@ class Run:
 
 
 def _check_key(key: str, known: Iterable[str], what: str) -> None:
+    """Raise KeyError, with a suggestion, if ``key`` is not a known metric."""
     if key not in known:
         raise KeyError(f"{key!r} is not a {what}. {suggest(str(key), known)}")
 

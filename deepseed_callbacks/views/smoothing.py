@@ -7,7 +7,7 @@ import numpy as np
 from ..runs.history import Floats
 
 EMA_ALPHA = 0.1
-_EMA_WINDOW = 400  # values; an older one's weight is under 1e-19
+_EMA_WINDOW = 400  # values in the convolution; an older value's weight is under 1e-19
 
 
 def ema(values: Floats) -> Floats:
@@ -17,7 +17,7 @@ def ema(values: Floats) -> Floats:
 
 
 def moving_average(values: Floats, width: int) -> Floats:
-    """The mean of each value and those before it, ``width`` in all where there are as many."""
+    """The trailing mean over ``width`` values, or over as many as there are at the start."""
     sums = np.cumsum(values)
     sums[width:] = sums[width:] - sums[:-width]
     return sums / np.minimum(np.arange(1, len(values) + 1), width)

@@ -28,6 +28,7 @@ _BIN_HOVER = "<b>%{y:.2~%}</b> of steps<br>%{customdata[0]:,.4~r} to %{customdat
 
 
 def throughput(history: History, choices: Choices) -> Chart:
+    """Tokens per second over steps, or samples per second if no tokens were counted, with a moving average."""
     plot = Plot(history, choices)
     known = plot.keys()
     unit = "samples" if "throughput/samples_per_s" in known and "throughput/tokens_per_s" not in known else "tokens"
@@ -40,6 +41,7 @@ def throughput(history: History, choices: Choices) -> Chart:
 
 
 def step_time(history: History, choices: Choices) -> Chart:
+    """The step's phases as stacked areas, averaged over buckets of steps in a long or sparsely recorded run."""
     title, theme = title_with_model("Step time", history, choices), choices.theme
     keys = [key for key in (*_PHASES, "time/step_ms", "time/comm_ms") if history.scalars.get(key)]
     if not set(keys) & set(_PHASES):
@@ -85,7 +87,7 @@ def step_time(history: History, choices: Choices) -> Chart:
     elif reason := stated_reason(history, "time/comm_ms"):
         notes.append(f"Communication: not measured. {reason}")
     totals = step_ms[np.isfinite(step_ms)] if largest(step_ms) else np.nansum([band.values for band in stack], axis=0)
-    # A warm-up step or a stall can take a hundred times the rest, and would flatten them.
+    # Cap the y axis: a warm-up step or a stall can be a hundred times slower, and would flatten the other steps.
     top = min(largest(totals), 2.5 * np.quantile(totals, 0.95, method="lower") or np.inf) or 1
     if over := int((step_ms > 1.08 * top).sum()):
         peak = int(np.nanargmax(step_ms))
@@ -115,14 +117,17 @@ def step_time(history: History, choices: Choices) -> Chart:
 
 
 def _step_time_without_phases(title: str, why: str, history: History, choices: Choices) -> Chart:
+    """A plain line of the total step time, with a note on why there are no phases."""
     plot = Plot(history, choices).panel("Time (ms)", rangemode="tozero").add("time/step_ms", "Step")
     return plot.chart(title, notes=[why])
 
 
 def _select_sampled_steps(history: History, steps: Steps, parts: dict[str, Floats]) -> Steps:
-    """The places at which a stretch of steps may begin, so that each holds one that was split into phases.
+    """The indices at which a bucket of steps may start, so that every bucket contains a step with phase times.
 
-    Among light steps the deep ones are too many and too slow to be samples, so their phases are taken out of ``parts``.
+    Records can be sparse: when steps are very short, only the sampled steps have forward, backward, optimizer and other
+    times. Deep steps are then slower than the rest and over-represented among the steps with phases, so their phase
+    times are replaced with NaN in ``parts``.
     """
     keys = [key for key in _PHASES if key in parts and key != "time/data_ms"]
     has_phases = np.isfinite([parts[key] for key in keys]).any(axis=0) if keys else np.ones(len(steps), dtype=bool)
@@ -137,6 +142,7 @@ def _select_sampled_steps(history: History, steps: Steps, parts: dict[str, Float
 
 
 def step_time_histogram(history: History, choices: Choices) -> Chart:
+    """A histogram of the step times inside the zoom, for each compared run."""
     title, theme, runs = "Step-time distribution", choices.theme, plotted_runs(history, choices)
     samples = [(run, times) for run in runs if len(times := _step_times(run.history, choices))]
     if not samples and history.scalars.get("time/step_ms"):
@@ -144,7 +150,7 @@ def step_time_histogram(history: History, choices: Choices) -> Chart:
     if not samples:
         return Chart(title, missing=why_missing(history, "time/step_ms"))
     everything = np.concatenate([times for _, times in samples])
-    # A warm-up step can take a hundred times the rest, and would squeeze them into one bar.
+    # Leave out outliers: a warm-up step can be a hundred times slower, and would squeeze the rest into one bar.
     cutoff = max(2 * np.quantile(times, 0.95, method="lower") for _, times in samples)
     inside = everything[everything <= cutoff] if cutoff > 0 else everything
     edges = np.histogram_bin_edges(inside, min(_MAX_BINS, max(len(inside) // 4, 5)))
@@ -187,12 +193,13 @@ def _step_times(history: History, choices: Choices) -> Floats:
 
 
 def _bucket_centres(steps: Steps, starts: Steps) -> Steps:
-    """The middle step of each stretch, but the very ends for the outer two, so that the bands fill the axis."""
+    """The middle step of each bucket. The outer two use the first and last step, so that the areas fill the axis."""
     centres = steps[(starts + np.append(starts[1:], len(steps)) - 1) // 2]
     centres[[0, -1]] = steps[[0, -1]]
     return centres
 
 
 def _bucket_means(values: Floats, starts: Steps) -> Floats:
+    """The mean of each bucket's measured values, or NaN for a bucket with none."""
     counts = np.add.reduceat(np.isfinite(values), starts, dtype=np.int64)
     return np.add.reduceat(np.nan_to_num(values), starts) / np.where(counts, counts, np.nan)

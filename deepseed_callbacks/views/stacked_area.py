@@ -1,4 +1,4 @@
-"""Areas stacked over steps. They are stacked by hand: Plotly's own stacking fills a gap with zeros."""
+"""Stacked area charts over steps. The stacking is computed here, because Plotly's own fills gaps with zeros."""
 
 from __future__ import annotations
 
@@ -17,13 +17,15 @@ from .theme import Theme, blend
 
 @dataclass(frozen=True)
 class Band:
+    """One named area in a stack."""
+
     name: str
     colour: str
     values: Floats  # NaN where not measured
 
 
 def align_series(series: dict[str, tuple[Steps, Floats]]) -> tuple[Steps, dict[str, Floats]]:
-    """The series on all of their steps together, with NaN where one has no usable value."""
+    """Put the series on the union of their steps, with NaN where a series has no finite value."""
     steps = np.empty(0, dtype=np.int64)
     for series_steps, _ in series.values():
         if not np.array_equal(steps, series_steps):
@@ -38,7 +40,10 @@ def align_series(series: dict[str, tuple[Steps, Floats]]) -> tuple[Steps, dict[s
 def stacked_traces(
     theme: Theme, steps: Steps, stack: Sequence[Band], size: float, format_value: Callable[[float], str]
 ) -> list[dict[str, Any]]:
-    """The traces, on an axis whose unit is ``size``. A single step is a bar."""
+    """The fill and outline traces of the stack, with values divided by the unit ``size``.
+
+    A single step becomes a bar.
+    """
     lower = np.zeros(len(steps))
     fills, edges = [], []
     for band in stack:
@@ -66,7 +71,7 @@ def stacked_traces(
 
 
 def _outline(steps: Steps, lower: Floats, upper: Floats) -> dict[str, list[Any]]:
-    """One closed shape for each unbroken stretch of ``roof``."""
+    """A closed polygon between ``lower`` and ``upper`` for each range of steps in which ``upper`` is finite."""
     x: list[int | None] = []
     y: list[float | None] = []
     for start, end in np.flatnonzero(np.diff(np.pad(np.isfinite(upper), 1))).reshape(-1, 2):

@@ -1,4 +1,7 @@
-"""Lays charts out as pictures and printed pages. It uses no pyplot, so it shares no state with the user's plots."""
+"""Lays out charts as PNG images and PDF pages.
+
+It does not use pyplot, so it shares no state with the user's plots. Positions and sizes are in inches.
+"""
 
 from __future__ import annotations
 
@@ -16,16 +19,18 @@ from .matplotlib_render import escape_mathtext, render_figure
 from .theme import LIGHT
 
 Row = Sequence[Chart]
-TableCells = Sequence[Sequence[str]]  # a table's rows, the first being its head
+TableCells = Sequence[Sequence[str]]  # a table's rows, starting with the header
 
 _WIDTH, _MARGIN, _LINE_HEIGHT, _TABLE_ROW_HEIGHT = 13.0, 0.35, 0.18, 0.21  # inches
 _CHARS_PER_INCH = 15
 _DPI = 130
-_render_lock = threading.Lock()  # matplotlib's font and text caches are not safe across threads
+_render_lock = threading.Lock()  # matplotlib's font and text caches are not thread-safe
 
 
 @dataclass(frozen=True)
 class Section:
+    """One part of a static report: a heading, lines of text, tables and rows of charts."""
+
     heading: str
     lines: Sequence[str]
     rows: Sequence[Row]
@@ -42,7 +47,7 @@ def chart_png(chart: Chart) -> bytes:
 
 
 def report_png(sections: Sequence[Section]) -> bytes:
-    """All the sections, one below another."""
+    """One PNG image with all the sections, one below another."""
     file = io.BytesIO()
     with _render_lock:
         _render_page(sections).savefig(file, format="png", dpi=_DPI)
@@ -50,7 +55,7 @@ def report_png(sections: Sequence[Section]) -> bytes:
 
 
 def report_pdf(sections: Sequence[Section]) -> bytes:
-    """A page for each section."""
+    """A PDF with one page per section."""
     file = io.BytesIO()
     with _render_lock, PdfPages(file) as pages:
         for section in sections:
@@ -100,7 +105,7 @@ def _plot_height(chart: Chart) -> float:
 
 
 def _caption_lines(chart: Chart, width: float) -> tuple[list[str], list[str]]:
-    """The lines above the figure, and those below it."""
+    """The wrapped lines of text above the figure, and those below it."""
     return _wrap([chart.missing or chart.subtitle], width), _wrap(chart.notes, width)
 
 
@@ -109,6 +114,7 @@ def _card_height(chart: Chart, width: float) -> float:
 
 
 def _draw_card(canvas: Canvas, chart: Chart, left: float, top: float, width: float) -> None:
+    """Draw a chart with its title, subtitle and notes."""
     above, below = _caption_lines(chart, width)
     _draw_text(canvas, [chart.title], left, top, 11, LIGHT.text, "bold")
     bottom = _draw_text(canvas, above, left, top - 0.24, 8, LIGHT.muted) - _plot_height(chart)
@@ -124,7 +130,7 @@ def _wrap(lines: Sequence[str], width: float) -> list[str]:
 def _draw_text(
     canvas: Canvas, lines: Sequence[str], left: float, top: float, size: int, colour: str, weight: str = "normal"
 ) -> float:
-    """Write lines downward from ``top``, and give the height at which they end."""
+    """Draw lines of text downward from ``top``, and return the y position below the last line."""
     for line in lines:
         inches = canvas.dpi_scale_trans
         canvas.text(

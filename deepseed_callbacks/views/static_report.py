@@ -1,4 +1,4 @@
-"""The static report's content: the views as sections of charts, for `sheets` to lay out."""
+"""Collects the content of the PNG and PDF reports: one section per view, for `static_layout` to lay out."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .summary import summary_lines
 
 
 def sections(histories: Mapping[str, History]) -> list[Section]:
-    """Several runs are overlaid where a chart can do so. The other charts are of the first."""
+    """One section per view. Several runs are overlaid in charts that can compare; other charts show the first run."""
     (name, history), choices = next(iter(histories.items())), Choices(runs=histories)
     found: list[Section] = []
     now = time.time()
@@ -38,6 +38,7 @@ def sections(histories: Mapping[str, History]) -> list[Section]:
 
 
 def _tables(history: History, choices: Choices, now: float) -> list[TableCells]:
+    """The overview's table: the headline numbers of a single run, or the comparison of several."""
     if len(choices.runs) < 2:
         tiles = headlines(history, status_of(history, now))
         return [[[tile[part] for tile in tiles] for part in ("label", "value", "detail")]] if tiles else []

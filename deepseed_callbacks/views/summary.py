@@ -1,4 +1,4 @@
-"""The line of facts above a run's charts."""
+"""The summary shown above a run's charts, and its plain-text form."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _MAX_FINDINGS_IN_TEXT = 10
 
 
 def summarize(history: History, now: float) -> dict[str, Any]:
-    """The run's state, how long ago it was written, a few labelled facts, and what the charts may lack."""
+    """The run's state, the age of its last record, a few labelled facts, and warnings about lost data."""
     model, hardware = meta_section(history, "model"), meta_section(history, "hardware")
     status = status_of(history, now)
     parameters, trainable = _count(model.get("parameters")), _count(model.get("trainable_parameters"))
@@ -36,7 +36,7 @@ def summarize(history: History, now: float) -> dict[str, Any]:
 
 
 def summary_lines(history: History, now: float, with_headlines: bool = True) -> list[str]:
-    """The first screen as plain text."""
+    """The summary, progress, health and findings as lines of plain text."""
     status = status_of(history, now)
     summary, overview_data = summarize(history, now), overview(history, status)
     progress, findings = overview_data["progress"], overview_data["findings"]
@@ -64,6 +64,7 @@ def _count(number: object) -> str | None:
 
 
 def log_warnings(history: History) -> list[str]:
+    """Warnings about data that is missing from the log: damaged lines and dropped records."""
     warnings = []
     if damaged := history.meta.get("damaged_lines"):
         warnings.append(f"Damaged lines in the run log were skipped: {len(damaged):,}, the first at {damaged[0]}.")

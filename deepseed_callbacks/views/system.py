@@ -1,4 +1,4 @@
-"""The System view: the device and the host."""
+"""The System view: GPU and host utilization, memory, temperature and power."""
 
 from __future__ import annotations
 
@@ -51,6 +51,7 @@ def system_health(history: History, choices: Choices) -> Chart:
 
 
 def _title_with_device(title: str, history: History, plot: Plot) -> str:
+    """The title followed by the GPU's name, unless the run is on a CPU or runs are being compared."""
     hardware = meta_section(history, "hardware")
     named = hardware.get("name") and hardware.get("device") != "cpu" and not plot.compares
     return f"{title} · {hardware['name']}" if named else title

@@ -1,4 +1,4 @@
-"""TensorBoard's entry point. An error while importing it stops TensorBoard, so it imports none of our code."""
+"""TensorBoard's entry point. An import error here would stop TensorBoard, so the plugin is imported only in `load`."""
 
 from __future__ import annotations
 
@@ -15,6 +15,6 @@ class DeepSeedLoader(base_plugin.TBLoader):
             from .tensorboard_plugin import DeepSeedPlugin
 
             return DeepSeedPlugin(context)
-        except Exception as error:  # noqa: BLE001 - TensorBoard must start whatever is wrong with our install
+        except Exception as error:  # noqa: BLE001 - TensorBoard must start even if DeepSeed's install is broken
             logging.getLogger("tensorboard").warning("The DeepSeed tab is off: %s: %s", type(error).__name__, error)
             return None

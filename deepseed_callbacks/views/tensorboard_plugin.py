@@ -38,14 +38,14 @@ class DeepSeedPlugin(base_plugin.TBPlugin):
         return dict.fromkeys(ROUTES, self._serve)
 
     def _serve(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        # TensorBoard hands a plugin the whole path.
+        # TensorBoard passes the full path, so move the plugin's prefix into SCRIPT_NAME.
         before, mount, path = environ["PATH_INFO"].partition(f"/data/plugin/{self.plugin_name}")
         mounted = {**environ, "SCRIPT_NAME": environ.get("SCRIPT_NAME", "") + before + mount, "PATH_INFO": path}
         return self._dashboard(mounted, start_response)
 
 
 def local_roots(logdir: str | None, logdir_spec: str | None) -> list[tuple[str, Path]]:
-    """The local folders among TensorBoard's, each with the prefix that its runs' names get."""
+    """TensorBoard's local log folders, each with the prefix for its runs' names. Remote URLs are skipped."""
     named = [("", logdir)] if logdir else [_split_name(part) for part in (logdir_spec or "").split(",")]
     return [
         (name or (path if len(named) > 1 else ""), Path(os.path.abspath(os.path.expanduser(path))))
@@ -55,7 +55,7 @@ def local_roots(logdir: str | None, logdir_spec: str | None) -> list[tuple[str, 
 
 
 def _split_name(part: str) -> tuple[str, str]:
-    """One item of ``--logdir_spec`` is ``name:path`` or a bare path, which may hold a colon of its own."""
+    """Split an item of ``--logdir_spec``, which is ``name:path`` or a bare path that may itself contain a colon."""
     if ":" not in part or part.startswith("/") or _REMOTE.match(part) or os.path.splitdrive(part)[0]:
         return "", part
     name, _, path = part.partition(":")

@@ -1,4 +1,4 @@
-"""The figures' colours and common layout. The page around them takes its own from `dashboards/dashboard.css`."""
+"""The figures' colours and common layout. The surrounding page's colours are in `dashboards/dashboard.css`."""
 
 from __future__ import annotations
 
@@ -9,27 +9,27 @@ from typing import Any
 import numpy as np
 
 FONT = "-apple-system, BlinkMacSystemFont, 'Segoe UI', Roboto, 'Noto Sans', Arial, sans-serif"
-INK = "#14171f"  # for writing on a bar, in either theme
+INK = "#14171f"  # the colour of text on a bar, in both themes
 
 
 @dataclass(frozen=True)
 class Theme:
-    """Colours that stay apart under the common kinds of colour blindness."""
+    """A light or dark palette, chosen to stay distinguishable under the common kinds of colour blindness."""
 
     surface: str
     text: str
     muted: str
     grid: str
-    zero: str
-    broken: str  # NaN
-    infinite: str
-    series: tuple[str, ...]  # unordered things; Okabe and Ito's hues
-    depth: tuple[str, ...]  # first layer to last, every one visible on the surface
-    gate: tuple[str, ...]  # closed, through undecided, to open
-    shades: tuple[str, ...]  # from little to much, and `text` can be read on each
+    zero: str  # neutral grey, for exact zeros and for "other" categories
+    broken: str  # NaN values and errors
+    infinite: str  # infinite values and warnings
+    series: tuple[str, ...]  # categorical colours, from the Okabe-Ito palette
+    depth: tuple[str, ...]  # from the first layer to the last, all visible on `surface`
+    gate: tuple[str, ...]  # diverging, from closed through half open to open
+    shades: tuple[str, ...]  # sequential, from low to high, with `text` legible on each
 
     def level(self, level: str) -> str:
-        """Green, amber or red, as the page has them."""
+        """The green, amber or red that the page uses for "good", "warning" or "error"."""
         return {"good": self.series[2], "warning": self.series[1], "error": self.broken}[level]
 
     def axis(self, title: str = "", **more: Any) -> dict[str, Any]:
@@ -113,6 +113,7 @@ THEMES = {"light": LIGHT, "dark": DARK}
 
 
 def colorscale(colours: Sequence[str]) -> list[list[float | str]]:
+    """A Plotly colour scale of evenly spaced colours."""
     return [[index / (len(colours) - 1), colour] for index, colour in enumerate(colours)]
 
 

@@ -1,4 +1,4 @@
-"""How the model is learning: loss, evaluation, gradient norm and learning rate."""
+"""The Overview's charts: training loss, evaluation metrics, gradient norm and learning rate."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .smoothing import EMA_ALPHA, ema
 
 _EMA = (f"EMA (α = {EMA_ALPHA})", ema)
 _MAX_PANELS = 8
-# What the Trainer reports about the evaluation itself, and not about the model.
+# Metrics that the Trainer reports about the evaluation run itself, such as its speed. They are not plotted.
 _EVAL_BOOKKEEPING_SUFFIXES = ("runtime", "_per_second", "_time", "num_tokens", "/epoch")
 
 
@@ -26,7 +26,7 @@ def training_loss(history: History, choices: Choices) -> Chart:
 
 
 def evaluation(history: History, choices: Choices) -> Chart:
-    """Scores between 0 and 1 share an axis. Any other metric has a panel to itself."""
+    """The evaluation metrics. Scores between 0 and 1 share a panel, and every other metric has its own."""
     title, plot = title_with_model("Evaluation", history, choices), Plot(history, choices)
     keys = [key for key in plot.keys() if key.startswith("eval/") and not key.endswith(_EVAL_BOOKKEEPING_SUFFIXES)]  # noqa: SIM118
     keys = [key for key in keys if key != "eval/loss"] or keys
@@ -60,7 +60,10 @@ def learning_rate(history: History, choices: Choices) -> Chart:
 def _linear_or_log_panel(
     history: History, choices: Choices, key: str, title: str, max_ratio: float, **linear: Any
 ) -> Plot:
-    """On a log scale if the values lie too far apart: an explosion would flatten all that led up to it."""
+    """A plot with one panel, on a log scale if the values are positive and span more than ``max_ratio``.
+
+    On a linear scale, an exploding value would flatten everything before it.
+    """
     values, plot = _finite_values(history, choices, key), Plot(history, choices)
     if not (len(values) and values.max() > max_ratio * values.min() > 0):
         return plot.panel(title, **linear)

@@ -1,3 +1,5 @@
+"""`deepseed report`: JSON, CSV, PNG and PDF output, and bad input."""
+
 import csv
 import json
 import math
@@ -97,7 +99,8 @@ def test_csv_names_are_never_formulas_and_several_runs_get_a_column():
 
 
 def test_png_is_one_image_and_pdf_a_page_per_view():
-    write_typical_run(Path("$a^$"), ["$\\frac$", "<b>", "$_$", "norm", "head"], steps=[1, 2, 65])  # not mathematics
+    # Names with `$` must not be rendered as mathematics.
+    write_typical_run(Path("$a^$"), ["$\\frac$", "<b>", "$_$", "norm", "head"], steps=[1, 2, 65])
     write_run(Path("empty"))
     picture = imread(report("$a^$", "empty", to="r.png"))
     assert picture.shape[0] > 3 * picture.shape[1] and (picture[..., :3].min(axis=2) < 0.9).mean() > 0.15

@@ -1,4 +1,4 @@
-"""`deepseed serve` as a process, with a stand-in for cloudflared."""
+"""`deepseed serve` as a process, with a fake cloudflared."""
 
 import http.client
 import os

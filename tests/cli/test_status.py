@@ -1,3 +1,5 @@
+"""`deepseed status`, as text and as JSON."""
+
 import json
 import math
 import time

@@ -1,3 +1,5 @@
+"""Downsampling keeps spikes, dips and non-finite values."""
+
 import numpy as np
 import pytest
 

@@ -1,4 +1,4 @@
-"""The quick reader gives what a JSON parser would."""
+"""The reader's fast path and lazy reads give the same values as a plain JSON parser."""
 
 import json
 import math
@@ -24,7 +24,7 @@ def varied_records(seed, count):
         return draw.choice([draw.random(), -draw.random() * 1e-30, 7, 1e300, 0.0, math.nan, math.inf, -math.inf])
 
     for at in range(count):
-        step = at // 2 + 1  # two records a step, so that the later must stand
+        step = at // 2 + 1  # two records per step, to check that the later one wins
         keys = draw.choice([["train/loss"], ["train/loss", "train/lr"], [draw.choice(ODD_KEYS)], []])
         metric = draw.choice(["grad_norm", "forward_ms", *ODD_KEYS])
         deep = draw.random() < 0.3
@@ -40,7 +40,7 @@ def varied_records(seed, count):
 
 
 def contents(history):
-    """All of it, as text, in which NaN equals NaN."""
+    """The history's whole content as text, so that NaN compares equal to NaN."""
 
     def grid(table):
         steps, labels, values = table.arrays()

@@ -1,3 +1,5 @@
+"""`load_run` and the tables of `Run`, including damaged and resumed logs."""
+
 import json
 import math
 from pathlib import Path

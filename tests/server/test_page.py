@@ -51,7 +51,8 @@ def test_a_new_run_and_its_new_steps_arrive_by_themselves(url, browser, link, pr
         tab.frame.get_by_text("Step 129 of 200").wait_for()
         tab.frame.wait_for_selector(f".live[data-link={link}]")
         append(run, [deep_record(150, LAYERS)], LAYERS)
-        tab.frame.get_by_text("Step 150 of 200 · 75%").wait_for(timeout=10_000)  # sooner than a refresh with no news
+        # Sooner than the page's periodic refresh.
+        tab.frame.get_by_text("Step 150 of 200 · 75%").wait_for(timeout=10_000)
         tab.settle()
         assert tab.traces("training_loss")[0]["x"][-1] == 150
         (run / "rank-1-failure.jsonl").write_text('{"rank":1,"time":1700000151,"error":"KeyError: <b>"}\n')
@@ -97,7 +98,7 @@ def test_zoom_is_linked_fetches_finer_data_and_can_be_reset(url, browser):
 
 
 def drop(tab, path):
-    """Through the browser's own input, as from a file manager."""
+    """Drop a file on the page through the browser's own input events, as a file manager would."""
     session, data = (
         tab.page.context.new_cdp_session(tab.page),
         {"items": [], "files": [str(path.absolute())], "dragOperationsMask": 1},

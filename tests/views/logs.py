@@ -118,7 +118,7 @@ def write_typical_run(directory, layers=None, steps=DEEP_STEPS, **meta):
 
 
 def assert_every_chart_draws(tab):
-    """Of a typical run."""
+    """Check that the tab, which shows a run from `write_typical_run`, draws the charts of every view."""
     for view in VIEWS.values():
         tab.show(view.title)
         assert tab.drawn() == [function.__name__ for row in view.rows for function in row]

@@ -1,4 +1,4 @@
-"""The values in the figures."""
+"""The values in the figures of the Layers, Gates and Memory views."""
 
 import json
 import math

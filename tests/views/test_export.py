@@ -1,4 +1,4 @@
-"""The charts away from a server: figures, pictures, the report and the notebook."""
+"""Charts exported without a server: Plotly figures, PNG images, the HTML report and notebook output."""
 
 import io
 import json
@@ -98,7 +98,7 @@ def test_a_run_in_a_notebook_draws_in_its_sandbox_and_has_a_text_fallback(browse
     output = load_run(write_typical_run(Path("run"), model={"name": MARKUP}))._repr_html_()
     Path("cell.html").write_text(f'<meta charset="utf-8">{output}', encoding="utf-8")
     with open_page(Path("cell.html").absolute().as_uri(), within="iframe", browser=browser) as tab:
-        assert tab.frame.evaluate("origin") == "null"  # where storage throws
+        assert tab.frame.evaluate("origin") == "null"  # a sandboxed origin, where web storage throws
         tab.show("Speed")
         assert len(tab.drawn()) == 4 and tab.errors == []
         assert MARKUP in tab.page.text_content("pre") and tab.page.locator("img").count() == 0

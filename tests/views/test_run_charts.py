@@ -1,4 +1,4 @@
-"""The values in the charts of scalars, ranks and experts, and in the words above them."""
+"""The values in the charts of scalars, ranks and experts, and in the overview's text."""
 
 import json
 import math
