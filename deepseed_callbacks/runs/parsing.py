@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-MOST_DEPTH = 16  # the deepest nesting accepted in JSON that arrives over the network
+MAX_JSON_DEPTH = 16  # the deepest nesting accepted in JSON that arrives over the network
 
 _STRING = re.compile(rb'"(?:[^"\\]|\\.)*(?:"|\\?$)', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
@@ -35,6 +35,6 @@ def too_deep(line: bytes) -> bool:
     depth = 0
     for bracket in _STRING.sub(b"", line).translate(None, _NOT_BRACKETS):
         depth += 1 if bracket in b"[{" else -1
-        if depth > MOST_DEPTH:
+        if depth > MAX_JSON_DEPTH:
             return True
     return False

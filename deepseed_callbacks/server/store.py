@@ -14,7 +14,7 @@ from typing import IO
 
 from ..runs.history import PARSE_ERRORS
 from ..runs.logformat import check_header, segment_path
-from ..runs.parsing import MOST_DEPTH, too_deep
+from ..runs.parsing import MAX_JSON_DEPTH, too_deep
 
 _RUN_NAME = re.compile(r"\w[\w .,=+@()-]{0,119}(?<![ .])")
 
@@ -84,7 +84,7 @@ def _check_lines(batch: bytes, has_header: bool) -> None:
             continue
         if too_deep(line):
             raise RequestRefused(
-                400, f"Line {number} is nested more than {MOST_DEPTH} deep, which is the limit.", line=number
+                400, f"Line {number} is nested more than {MAX_JSON_DEPTH} deep, which is the limit.", line=number
             )
         try:
             entry = json.loads(line)

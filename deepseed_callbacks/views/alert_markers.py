@@ -50,7 +50,7 @@ def mark_alerts(figure: Figure, alerts: Sequence[Alert], theme: Theme, window: t
     markers, vertical_lines = [], []
     for position, group in by_position.items():
         group.sort(key=_severity_order)
-        colour = {"error": theme.broken, "warning": theme.infinite}.get(group[0].severity, theme.muted)
+        colour = {"error": theme.error, "warning": theme.infinite}.get(group[0].severity, theme.muted)
         markers.append(_marker_annotation(position, group, colour, theme))
         if columns is True:
             line_style = {"color": colour, "width": 1}

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..runs.history import History
 from ..runs.status import latest
-from .labels import format_bytes, format_count, format_ms, format_number, largest
+from .labels import finite_max, format_bytes, format_count, format_ms, format_number
 from .overview import peak_memory, smoothed_loss
 from .plot import PlottedRun
 
@@ -27,7 +27,7 @@ def _median(key: str, history: History) -> float | None:
 
 
 def _peak_learning_rate(history: History) -> float | None:
-    return largest(series.arrays()[1]) if (series := history.scalars.get("train/lr")) else None
+    return finite_max(series.arrays()[1]) if (series := history.scalars.get("train/lr")) else None
 
 
 def _last_step(history: History) -> float | None:

@@ -6,9 +6,9 @@ import numpy as np
 
 from ..runs.history import History
 from .chart import Chart, Choices, choose_step
-from .labels import largest, layer_axis, layer_height, layer_labels, numbers
+from .chart_data import partial_notes, why_missing
+from .labels import finite_max, layer_axis, layer_height, layer_labels, to_json_values
 from .layers import metric_heatmap
-from .readings import partial_notes, why_missing
 from .theme import colorscale
 
 
@@ -27,7 +27,7 @@ def expert_load(history: History, choices: Choices) -> Chart:
         tokens[index, : len(row)] = row
         if np.isfinite(row).all() and row.sum() > 0:
             shares[index, : len(row)] = row / row.mean()
-    top, experts = max(largest(shares), 2.0), [str(expert) for expert in range(tokens.shape[1])]
+    top, experts = max(finite_max(shares), 2.0), [str(expert) for expert in range(tokens.shape[1])]
     # Keep an even share at the neutral colour, whatever the scale's maximum.
     stops = (0, 0.5 / top, 1 / top, (1 + top) / 2 / top, 1)
     scale = [[stop, colour] for stop, (_, colour) in zip(stops, colorscale(theme.gate[::-1]), strict=True)]
@@ -35,7 +35,7 @@ def expert_load(history: History, choices: Choices) -> Chart:
         "type": "heatmap",
         "x": experts,
         "y": layer_labels(list(rows)),
-        "z": numbers(shares),
+        "z": to_json_values(shares),
         "customdata": [[int(count) if np.isfinite(count) else None for count in row] for row in tokens],
         "xgap": int(len(experts) <= 64),
         "ygap": int(len(rows) <= 60),

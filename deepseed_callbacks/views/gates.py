@@ -10,21 +10,21 @@ import numpy as np
 from ..core.schema import GATE_CLOSED, GATE_OPEN
 from ..runs.history import History
 from .chart import STEP_AXIS_META, Chart, Choices, Control, choose_step
+from .chart_data import layer_table, partial_notes, why_missing
 from .labels import (
     axis_range,
     escape,
+    finite_max,
     full_name,
-    largest,
     layer_axis,
     layer_height,
     layer_labels,
-    numbers,
     short_names,
     step_axis,
+    to_json_values,
 )
 from .layers import metric_heatmap
 from .lines import line, non_finite_markers
-from .readings import layer_table, partial_notes, why_missing
 from .theme import Theme, blend, colorscale
 
 _MAX_TOTAL_POINTS = 20_000  # shared among the lines of all layers, to bound a reply's size
@@ -77,7 +77,7 @@ def gate_shares(history: History, choices: Choices) -> Chart:
             data.append(trace | {"hovertemplate": "%{y:.2~%}"})
             ends += [steps[0], steps[-1]]
             non_finite.append(steps[~np.isfinite(shares)])
-            top = max(top, largest(shares))
+            top = max(top, finite_max(shares))
     if not data:
         return Chart(title, subtitle, missing=why_missing(history, *_SHARES, "gate_mean"))
     top = max(top, 0.05)
@@ -121,9 +121,9 @@ def gate_distribution(history: History, choices: Choices) -> Chart:
     closed, between, open_ = _share_colour(theme, "gate_closed"), theme.zero, _share_colour(theme, "gate_open")
     bars = {
         "type": "bar",
-        "x": numbers(centres),
-        "y": numbers(shares),
-        "customdata": numbers(np.stack([edges[:-1], edges[1:]], axis=1)),
+        "x": to_json_values(centres),
+        "y": to_json_values(shares),
+        "customdata": to_json_values(np.stack([edges[:-1], edges[1:]], axis=1)),
         "marker": {
             "color": [
                 closed if centre < GATE_CLOSED else open_ if centre > GATE_OPEN else between for centre in centres
@@ -154,15 +154,15 @@ def gate_shares_by_layer(history: History, choices: Choices) -> Chart:
         for row in np.flatnonzero(table.steps == step):
             shares = table.values[row]
             non_finite |= set(np.array(table.layers)[table.measured[row] & ~np.isfinite(shares)])
-            top = max(top, largest(shares))
+            top = max(top, finite_max(shares))
             data.append(
                 {
                     "type": "bar",
                     "orientation": "h",
                     "name": _SHARES[key],
                     "y": layer_labels(table.layers),
-                    "x": numbers(-shares if key == "gate_closed" else shares),
-                    "customdata": numbers(shares),
+                    "x": to_json_values(-shares if key == "gate_closed" else shares),
+                    "customdata": to_json_values(shares),
                     "marker": {"color": _share_colour(theme, key), "line": {"width": 0}},
                     "hovertemplate": f"<b>%{{customdata:.2~%}}</b> {_SHARES[key].lower()}<br>%{{y}}<extra></extra>",
                 }

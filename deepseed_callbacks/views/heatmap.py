@@ -13,18 +13,18 @@ from ..core.schema import CATALOGUE
 from ..runs.downsample import Mask, PooledRows, pool_rows
 from ..runs.history import Floats, History
 from .chart import Chart, Choices
+from .chart_data import LayerTable, layer_table, meta_section, partial_notes, why_missing
 from .labels import (
     axis_range,
     byte_unit,
+    finite_max,
     format_number,
-    largest,
     layer_axis,
     layer_height,
     layer_labels,
-    numbers,
     offset_ticks,
+    to_json_values,
 )
-from .readings import LayerTable, layer_table, meta_section, partial_notes, why_missing
 from .theme import Theme, colorscale
 
 Scale = Literal["linear", "log", "gate", "spread"]
@@ -67,7 +67,7 @@ def table_heatmap(
     values, measured = pooled.values.T, pooled.measured.T
     unit = CATALOGUE[key].unit if key in CATALOGUE else ""
     if unit == "bytes":
-        unit, size = byte_unit(largest(values))
+        unit, size = byte_unit(finite_max(values))
         values = values / size
 
     x, y = _step_labels(pooled), layer_labels(table.layers, estimated)
@@ -76,14 +76,21 @@ def table_heatmap(
     colouring = _COLOURINGS[scale](values, theme, unit)
     data = []
     if np.isfinite(colouring.z).any():
-        main = {"name": "Values", "z": numbers(colouring.z), "hovertemplate": _hover(f"%{{z:.4~g}} {unit}".strip())}
+        main = {
+            "name": "Values",
+            "z": to_json_values(colouring.z),
+            "hovertemplate": _hover(f"%{{z:.4~g}} {unit}".strip()),
+        }
         if scale == "log":
-            main |= {"customdata": numbers(values), "hovertemplate": _hover(f"%{{customdata:.4~g}} {unit}".strip())}
+            main |= {
+                "customdata": to_json_values(values),
+                "hovertemplate": _hover(f"%{{customdata:.4~g}} {unit}".strip()),
+            }
         data.append(cells | main | colouring.settings)
     if scale == "log":
         data += _solid_colour_cells(cells, values == 0, "Exactly zero", theme.zero)
     nan, infinite = measured & np.isnan(values), np.isinf(values)
-    data += _solid_colour_cells(cells, nan, "NaN", theme.broken) + _solid_colour_cells(
+    data += _solid_colour_cells(cells, nan, "NaN", theme.error) + _solid_colour_cells(
         cells, infinite, "Infinite", theme.infinite
     )
     data += _cross_markers(x, y, nan | infinite)
@@ -170,7 +177,7 @@ def _typical_range(z: Floats) -> tuple[float, float]:
 
 def _linear_colouring(values: Floats, theme: Theme, unit: str) -> _Colouring:
     """A linear scale from zero, clipped if the maximum is far above the typical values."""
-    top = largest(values)
+    top = finite_max(values)
     typical = _typical_range(values)[1] if top else 0
     clipped = top > 2 * typical > 0
     # Leave headroom above the typical values, so that only outliers get the brightest colour.
@@ -217,7 +224,7 @@ def _log_colouring(values: Floats, theme: Theme, unit: str) -> _Colouring:
 def _gate_colouring(values: Floats, theme: Theme, unit: str) -> _Colouring:
     """A diverging scale from closed to open."""
     # Centred on 0.5, where new gates start, and no wider than needed, since early in training they barely move.
-    furthest = largest(np.abs(values - 0.5))
+    furthest = finite_max(np.abs(values - 0.5))
     half_range = next((half_range for half_range in (0.02, 0.05, 0.1, 0.2, 0.3) if furthest <= half_range), 0.5)
     ticks = [0.5 + half_range * share for share in (-1, -0.5, 0, 0.5, 1)]
     colorbar = theme.colorbar("closed ← → open", tickvals=ticks, ticktext=[f"{tick:.3g}" for tick in ticks])

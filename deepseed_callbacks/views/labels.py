@@ -158,7 +158,7 @@ def format_number(value: float, significant: int = 3) -> str:
     return f"{digits}e{int(exponent)}" if exponent else digits
 
 
-def numbers(values: Floats) -> list[Any]:
+def to_json_values(values: Floats) -> list[Any]:
     """An array as nested lists for strict JSON, rounded to five significant digits, with None for non-finite values."""
     finite = np.isfinite(values)
     usable = np.where(finite & (values != 0), values, 1.0)
@@ -171,6 +171,6 @@ def numbers(values: Floats) -> list[Any]:
     return list(cells.tolist())
 
 
-def largest(values: Floats) -> float:
+def finite_max(values: Floats) -> float:
     """The largest finite value, or 0 if none is positive. Use it to choose a unit or a range, never as a data value."""
     return float(np.max(values, where=np.isfinite(values), initial=0))

@@ -7,8 +7,8 @@ from dataclasses import replace
 from ..core.schema import CATALOGUE, keys_of
 from ..runs.history import History
 from .chart import Chart, Choices, Control
+from .chart_data import title_with_model
 from .heatmap import Scale, layer_heatmap
-from .readings import title_with_model
 
 # A metric that is not listed here is still in the menu, titled by its key and on a linear scale.
 _TITLES_AND_SCALES: dict[str, tuple[str, Scale]] = {

@@ -10,7 +10,7 @@ import numpy as np
 from ..runs.downsample import keep_indices
 from ..runs.history import Floats, Steps
 from .chart import MAX_LINE_POINTS
-from .labels import numbers
+from .labels import to_json_values
 from .theme import Theme
 
 _MAX_MARKED_POINTS = 20  # a line with at most this many points gets a marker on each
@@ -34,7 +34,7 @@ def line(
         "type": "scatter",
         "name": name,
         "x": steps.tolist(),
-        "y": numbers(values),
+        "y": to_json_values(values),
         "line": {"color": colour, "width": width, "dash": dash or "solid"},
         **point_markers(values, colour),
     }
@@ -61,6 +61,6 @@ def non_finite_markers(theme: Theme, steps: Iterable[Steps]) -> dict[str, Any]:
     bucket = (non_finite - non_finite[0]) * (_MAX_NON_FINITE_MARKERS - 1) // max(non_finite[-1] - non_finite[0], 1)
     shown = non_finite[np.unique(bucket, return_index=True)[1]].tolist()
     style = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "layer": "below", "name": "NaN or infinite"}
-    line_style = {"color": theme.broken, "width": 1, "dash": "dot"}
+    line_style = {"color": theme.error, "width": 1, "dash": "dot"}
     shapes = [style | {"x0": step, "x1": step, "line": line_style, "showlegend": step == shown[0]} for step in shown]
     return {"shapes": shapes, "showlegend": True}

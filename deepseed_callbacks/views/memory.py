@@ -10,26 +10,26 @@ import numpy as np
 from ..runs.downsample import keep_indices
 from ..runs.history import Floats, History, Steps
 from .chart import STEP_AXIS_META, Chart, Choices, choose_step
+from .chart_data import layer_table, meta_section, partial_notes, rank_note, stated_reason, visible_slice, why_missing
 from .labels import (
     axis_range,
     byte_unit,
     escape,
+    finite_max,
     format_bytes,
     format_number,
-    largest,
     layer_axis,
     layer_height,
     layer_labels,
-    numbers,
     step_axis,
+    to_json_values,
 )
 from .layers import metric_heatmap
 from .lines import line, non_finite_markers
-from .readings import layer_table, meta_section, partial_notes, rank_note, stated_reason, visible_slice, why_missing
 from .stacked_area import Band, align_series, stacked_traces
 from .theme import Theme
 
-STACK = {
+MEMORY_CATEGORIES = {
     "memory/parameters_bytes": "Parameters",
     "memory/gradients_bytes": "Gradients",
     "memory/optimizer_bytes": "Optimizer",
@@ -49,17 +49,17 @@ def memory_stack(history: History, choices: Choices) -> Chart:
     """Memory by category as stacked areas over steps, with lines for the allocator's figures and the capacity."""
     title, theme = "Memory by category", choices.theme
     subtitle = "Activations after a forward, the rest just before the update: not all of it is held at once."
-    found = {key: history.scalars[key].arrays() for key in [*STACK, *_LINES] if history.scalars.get(key)}
+    found = {key: history.scalars[key].arrays() for key in [*MEMORY_CATEGORIES, *_LINES] if history.scalars.get(key)}
     if not found:
-        return Chart(title, missing=why_missing(history, *STACK))
+        return Chart(title, missing=why_missing(history, *MEMORY_CATEGORIES))
     for key, (series_steps, values) in found.items():
         shown = visible_slice(series_steps, choices.window)
         found[key] = series_steps[shown], values[shown]
-    steps, parts = align_series({key: found[key] for key in STACK if key in found})
+    steps, parts = align_series({key: found[key] for key in MEMORY_CATEGORIES if key in found})
     total = sum((np.nan_to_num(values) for values in parts.values()), np.zeros(len(steps)))
     notes = _stack_notes(history, parts) + rank_note(history)
 
-    top = max([largest(total), *(largest(found[key][1]) for key in _LINES if key in found)])
+    top = max([finite_max(total), *(finite_max(found[key][1]) for key in _LINES if key in found)])
     capacity, capacity_label = _capacity(history)
     to_scale = capacity is not None and capacity <= _MAX_CAPACITY_RATIO * top
     ceiling = max(top, capacity) if capacity and to_scale else top
@@ -106,12 +106,12 @@ def activations_by_layer(history: History, choices: Choices) -> Chart:
         return Chart(title, missing=why_missing(history, "activation_bytes", "memory/activations_bytes"))
     step, slider = choose_step(table.steps[table.measured.any(axis=1)].tolist(), choices.step)
     values = table.values[np.searchsorted(table.steps, step)]
-    unit, size = byte_unit(largest(values))
+    unit, size = byte_unit(finite_max(values))
     bars = {
         "type": "bar",
         "orientation": "h",
         "y": layer_labels(table.layers),
-        "x": numbers(values / size),
+        "x": to_json_values(values / size),
         "customdata": _format_sizes(values),
         "marker": {"color": category_colour(theme, "memory/activations_bytes"), "line": {"width": 0}},
         "hovertemplate": "<b>%{customdata}</b><br>%{y}<extra></extra>",
@@ -136,7 +136,7 @@ def activations_heatmap(history: History, choices: Choices) -> Chart:
 def _stack_notes(history: History, parts: dict[str, Floats]) -> list[str]:
     """Notes on the categories that were not measured, or measured only in part."""
     notes = []
-    for key, name in STACK.items():
+    for key, name in MEMORY_CATEGORIES.items():
         reason = stated_reason(history, key) or ""
         if key not in parts and key == "memory/buckets_bytes":
             continue  # most jobs have no buckets, and `memory_by_rank` gives the reason
@@ -157,7 +157,9 @@ def _category_traces(
     kept = np.unique(np.concatenate([keep_indices(values, limit) for values in (total, *parts.values())]))
     # Keep each point's neighbours too, or a one-step spike would be drawn many steps wide.
     kept = np.unique(np.clip([kept - 1, kept, kept + 1], 0, len(steps) - 1))
-    stack = [Band(STACK[key], category_colour(choices.theme, key), values[kept]) for key, values in parts.items()]
+    stack = [
+        Band(MEMORY_CATEGORIES[key], category_colour(choices.theme, key), values[kept]) for key, values in parts.items()
+    ]
     return stacked_traces(choices.theme, steps[kept], stack, size, format_bytes)
 
 
@@ -189,4 +191,4 @@ def _format_sizes(values: Floats) -> list[str]:
 
 
 def category_colour(theme: Theme, key: str) -> str:
-    return theme.series[list(STACK).index(key)] if key in STACK else theme.zero
+    return theme.series[list(MEMORY_CATEGORIES).index(key)] if key in MEMORY_CATEGORIES else theme.zero

@@ -10,7 +10,7 @@ import numpy as np
 from ..runs.history import History
 from ..runs.status import Status, last_values, latest
 from .alert_markers import alert_heading, alert_sentence
-from .labels import format_bytes, format_count, format_duration, format_ms, format_number, largest, sentence
+from .labels import finite_max, format_bytes, format_count, format_duration, format_ms, format_number, sentence
 from .smoothing import ema
 
 _MAX_FINDINGS = 100  # listed on the page; the most severe are kept
@@ -101,7 +101,7 @@ def _time_left(history: History, status: Status) -> str:
     return f"{verb} {elapsed} after resuming" if resumed else f"{verb} after {elapsed}"
 
 
-def recent(history: History, key: str) -> float | None:
+def recent_median(history: History, key: str) -> float | None:
     """The median of a scalar's last finite values."""
     values = last_values(history, key, _RECENT_VALUES)
     return float(np.median(values[np.isfinite(values)])) if np.isfinite(values).any() else None
@@ -118,7 +118,7 @@ def smoothed_loss(history: History) -> float | None:
 def peak_memory(history: History) -> tuple[float, str] | None:
     """The peak memory in bytes and its source: the device allocator if it was measured, or else the process's RAM."""
     for key, name in (("memory/peak_since_start_bytes", "device allocator"), ("host/ram_bytes", "process RAM")):
-        if (series := history.scalars.get(key)) and (peak := largest(series.arrays()[1])):
+        if (series := history.scalars.get(key)) and (peak := finite_max(series.arrays()[1])):
             return peak, name
     return None
 
@@ -138,16 +138,16 @@ def headlines(history: History, status: Status) -> list[dict[str, str]]:
         )
         tiles.append(("Validation loss", format_number(values[-1], 4), detail))
     for unit in ("tokens", "samples"):
-        if (rate := recent(history, f"throughput/{unit}_per_s")) is not None:
+        if (rate := recent_median(history, f"throughput/{unit}_per_s")) is not None:
             tiles.append(("Throughput", format_count(rate), f"{unit}/s while training"))
             break
-    if (step_ms := recent(history, "time/step_ms")) is not None:
+    if (step_ms := recent_median(history, "time/step_ms")) is not None:
         tiles.append(("Step time", format_ms(step_ms), "recent median"))
-    if (mfu := recent(history, "throughput/mfu")) is not None:
+    if (mfu := recent_median(history, "throughput/mfu")) is not None:
         tiles.append(("MFU", f"{mfu:.1%}", "of the device's peak"))
     if peak := peak_memory(history):
         tiles.append(("Peak memory", format_bytes(peak[0]), peak[1]))
-    if (busy := recent(history, "gpu/utilization")) is not None:
+    if (busy := recent_median(history, "gpu/utilization")) is not None:
         tiles.append(("GPU utilization", f"{busy:.0f}%", "recent median"))
     if (norm := latest(history, "train/grad_norm")) is not None:
         tiles.append(("Gradient norm", format_number(norm), "before clipping"))

@@ -10,9 +10,9 @@ import numpy as np
 
 from ..runs.history import Floats, History, Steps
 from .chart import STEP_AXIS_META, Chart, Choices
-from .labels import axis_range, byte_unit, escape, largest, step_axis
+from .chart_data import partial_notes, visible_slice, why_missing
+from .labels import axis_range, byte_unit, escape, finite_max, step_axis
 from .lines import line, non_finite_markers
-from .readings import partial_notes, visible_slice, why_missing
 from .theme import blend
 
 _PANEL_HEIGHT = 125  # pixels
@@ -80,7 +80,7 @@ class Plot:
     def bytes_panel(self, title: str, keys: Sequence[str]) -> Plot:
         """Start a panel in the byte unit that suits the largest value of these scalars."""
         found = [series for run in self._runs for key in keys if (series := run.history.scalars.get(key))]
-        unit, size = byte_unit(max((largest(series.arrays()[1]) for series in found), default=0))
+        unit, size = byte_unit(max((finite_max(series.arrays()[1]) for series in found), default=0))
         self.panel(f"{title} ({unit})", f"%{{y:,.4~g}} {unit}", rangemode="tozero")
         self._unit_size = size
         return self

@@ -8,10 +8,10 @@ import numpy as np
 
 from ..runs.history import History
 from .chart import Chart, Choices
-from .labels import byte_unit, format_bytes, format_ms, largest, layer_axis, numbers, sentence
-from .memory import STACK, category_colour
-from .overview import recent
-from .readings import rank_note, stated_reason, why_missing
+from .chart_data import rank_note, stated_reason, why_missing
+from .labels import byte_unit, finite_max, format_bytes, format_ms, layer_axis, sentence, to_json_values
+from .memory import MEMORY_CATEGORIES, category_colour
+from .overview import recent_median
 
 # A metric that the monitor measures → the matching field of a plan's memory.
 _PLAN_FIELD_BY_METRIC = {
@@ -29,15 +29,15 @@ def plan_against_run(history: History, choices: Choices) -> Chart:
 
     title, theme = "Plan against reality", choices.theme
     if not any(history.scalars.get(key) for key in _PLAN_FIELD_BY_METRIC):
-        return Chart(title, missing=why_missing(history, *STACK))
+        return Chart(title, missing=why_missing(history, *MEMORY_CATEGORIES))
     try:
         result = plan(config_of_run(history.meta)).to_dict()
     except PlanError as error:
         return Chart(title, missing=sentence(str(error)))
-    names = [STACK.get(key, "Peak") for key in _PLAN_FIELD_BY_METRIC]
+    names = [MEMORY_CATEGORIES.get(key, "Peak") for key in _PLAN_FIELD_BY_METRIC]
     predicted = np.array([result["memory"][part] for part in _PLAN_FIELD_BY_METRIC.values()], dtype=np.float64)
     measured = np.array([_max_measured(history, key) for key in _PLAN_FIELD_BY_METRIC])
-    unit, size = byte_unit(top := max(largest(predicted), largest(measured)))
+    unit, size = byte_unit(top := max(finite_max(predicted), finite_max(measured)))
     colours = [category_colour(theme, key) for key in _PLAN_FIELD_BY_METRIC]
 
     def bars(name: str, values: Any, labels: list[str], hatch: str) -> dict[str, Any]:
@@ -47,7 +47,7 @@ def plan_against_run(history: History, choices: Choices) -> Chart:
             "orientation": "h",
             "name": name,
             "y": names,
-            "x": numbers(values / size),
+            "x": to_json_values(values / size),
             "text": labels,
             "textposition": "outside",
             "textfont": {"size": 11},
@@ -78,7 +78,7 @@ def plan_against_run(history: History, choices: Choices) -> Chart:
     for key, name, value in zip(_PLAN_FIELD_BY_METRIC, names, measured, strict=True):
         if np.isnan(value):
             notes.append(f"{name}: not measured. {stated_reason(history, key) or ''}".strip())
-    if result["step_s"] and (step_ms := recent(history, "time/step_ms")):
+    if result["step_s"] and (step_ms := recent_median(history, "time/step_ms")):
         notes.append(f"Step time: {format_ms(step_ms)} measured, {format_ms(1000 * result['step_s'])} predicted.")
     data_settings = result["config"]["data"]
     subtitle = (
@@ -91,7 +91,7 @@ def plan_against_run(history: History, choices: Choices) -> Chart:
 def _max_measured(history: History, key: str) -> float:
     """The maximum of a metric over all steps, or NaN if it was never measured."""
     values = series.arrays()[1] if (series := history.scalars.get(key)) else np.empty(0)
-    return largest(values) if np.isfinite(values).any() else np.nan
+    return finite_max(values) if np.isfinite(values).any() else np.nan
 
 
 def _prediction_label(predicted: float, measured: float) -> str:

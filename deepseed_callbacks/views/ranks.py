@@ -13,14 +13,14 @@ from ..core.schema import CATALOGUE
 from ..runs.downsample import pool_rows
 from ..runs.history import History
 from .chart import Chart, Choices, Control, choose_step
+from .chart_data import LayerTable, grid_table, meta_section, stated_reason, why_missing
 from .heatmap import table_heatmap
-from .labels import byte_unit, format_bytes, largest, layer_axis, layer_height, layer_labels, numbers
-from .memory import STACK, category_colour
-from .readings import LayerTable, grid_table, meta_section, stated_reason, why_missing
+from .labels import byte_unit, finite_max, format_bytes, layer_axis, layer_height, layer_labels, to_json_values
+from .memory import MEMORY_CATEGORIES, category_colour
 
 _MAX_ROWS = 128  # so that a row is several pixels tall
 _MAX_BARS = 16  # with more ranks, only the fullest ones and the emptiest are drawn
-_CATEGORIES = STACK | {"memory/offloaded_bytes": "Offloaded to host"}
+_CATEGORIES = MEMORY_CATEGORIES | {"memory/offloaded_bytes": "Offloaded to host"}
 _THEORY = "Theory"
 
 
@@ -69,7 +69,7 @@ def memory_by_rank(history: History, choices: Choices) -> Chart:
     tables = {key: table for key in _CATEGORIES if (table := _memory_table(history, key))}
     title = f"{_sharding_name(sharding)} memory by rank" if sharding else "Memory breakdown"
     if not tables:
-        return Chart(title, missing=why_missing(history, *STACK))
+        return Chart(title, missing=why_missing(history, *MEMORY_CATEGORIES))
     steps = np.unique(np.concatenate([table.steps for table in tables.values()]))
     step, slider = choose_step(steps.tolist(), choices.step)
     bytes_by_rank: dict[str, dict[str, float]] = {}  # rank → key → bytes
@@ -101,7 +101,7 @@ def memory_by_rank(history: History, choices: Choices) -> Chart:
     data = []
     for key, name in _CATEGORIES.items():
         values = np.array([parts.get(key, np.nan) for parts in bars.values()])
-        if largest(values):
+        if finite_max(values):
             pattern = {
                 "shape": ["/" * (bar == _THEORY) for bar in bars],
                 "fgcolor": theme.surface,
@@ -114,7 +114,7 @@ def memory_by_rank(history: History, choices: Choices) -> Chart:
                     "orientation": "h",
                     "name": name,
                     "y": layer_labels(list(bars)),
-                    "x": numbers(values / size),
+                    "x": to_json_values(values / size),
                     "customdata": [
                         f"{format_bytes(np.nan_to_num(n))} {kind}" for n, kind in zip(values, kinds, strict=True)
                     ],

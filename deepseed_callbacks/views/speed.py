@@ -9,10 +9,10 @@ import numpy as np
 
 from ..runs.history import Floats, History, Steps
 from .chart import STEP_AXIS_META, Chart, Choices
-from .labels import axis_range, format_ms, largest, numbers, step_axis
+from .chart_data import rank_note, stated_reason, title_with_model, visible_slice, why_missing
+from .labels import axis_range, finite_max, format_ms, step_axis, to_json_values
 from .lines import line
 from .plot import Plot, plotted_runs
-from .readings import rank_note, stated_reason, title_with_model, visible_slice, why_missing
 from .smoothing import moving_average
 from .stacked_area import Band, align_series, stacked_traces
 
@@ -86,9 +86,11 @@ def step_time(history: History, choices: Choices) -> Chart:
         data.append(line(x_steps, comm, name, theme.text, limit=choices.points, width=1.5, dash="dash") | hover)
     elif reason := stated_reason(history, "time/comm_ms"):
         notes.append(f"Communication: not measured. {reason}")
-    totals = step_ms[np.isfinite(step_ms)] if largest(step_ms) else np.nansum([band.values for band in stack], axis=0)
+    totals = (
+        step_ms[np.isfinite(step_ms)] if finite_max(step_ms) else np.nansum([band.values for band in stack], axis=0)
+    )
     # Cap the y axis: a warm-up step or a stall can be a hundred times slower, and would flatten the other steps.
-    top = min(largest(totals), 2.5 * np.quantile(totals, 0.95, method="lower") or np.inf) or 1
+    top = min(finite_max(totals), 2.5 * np.quantile(totals, 0.95, method="lower") or np.inf) or 1
     if over := int((step_ms > 1.08 * top).sum()):
         peak = int(np.nanargmax(step_ms))
         notes.append(
@@ -161,9 +163,9 @@ def step_time_histogram(history: History, choices: Choices) -> Chart:
             shape = {"type": "scatter", "mode": "lines", "line": {"color": run.colour, "width": 2, "shape": "hvh"}}
         shares = {
             "x": ((edges[:-1] + edges[1:]) / 2).tolist(),
-            "y": numbers(np.histogram(times, edges)[0] / len(times)),
+            "y": to_json_values(np.histogram(times, edges)[0] / len(times)),
         }
-        hover = {"customdata": numbers(np.stack([edges[:-1], edges[1:]], axis=1)), "hovertemplate": _BIN_HOVER}
+        hover = {"customdata": to_json_values(np.stack([edges[:-1], edges[1:]], axis=1)), "hovertemplate": _BIN_HOVER}
         data.append({"name": run.label} | shape | shares | hover)
     layout = theme.layout(
         xaxis=theme.axis("Step time (ms)", showgrid=False, showline=True),

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..runs.history import Floats, Steps
-from .labels import numbers
+from .labels import to_json_values
 from .lines import point_markers
 from .theme import Theme, blend
 
@@ -54,7 +54,9 @@ def stacked_traces(
         ]
         trace = common | {"x": steps.tolist(), "customdata": hover_texts, "hovertemplate": "%{customdata}"}
         if len(steps) == 1:
-            edges.append(trace | {"type": "bar", "y": numbers(heights), "width": 0.5, "marker": {"color": colour}})
+            edges.append(
+                trace | {"type": "bar", "y": to_json_values(heights), "width": 0.5, "marker": {"color": colour}}
+            )
             continue
         upper = lower + heights
         fill_style = {
@@ -65,7 +67,7 @@ def stacked_traces(
         }
         fills.append(common | fill_style | {"type": "scatter", **_outline(steps, lower, upper)})
         line_style = {"line": {"color": colour, "width": 1.2}, "showlegend": False, **point_markers(upper, colour)}
-        edges.append(trace | line_style | {"type": "scatter", "y": numbers(upper)})
+        edges.append(trace | line_style | {"type": "scatter", "y": to_json_values(upper)})
         lower = np.where(np.isnan(upper), lower, upper)
     return fills + edges
 
@@ -76,5 +78,5 @@ def _outline(steps: Steps, lower: Floats, upper: Floats) -> dict[str, list[Any]]
     y: list[float | None] = []
     for start, end in np.flatnonzero(np.diff(np.pad(np.isfinite(upper), 1))).reshape(-1, 2):
         x += [*steps[start:end].tolist(), *steps[start:end][::-1].tolist(), None]
-        y += [*numbers(upper[start:end]), *numbers(lower[start:end][::-1]), None]
+        y += [*to_json_values(upper[start:end]), *to_json_values(lower[start:end][::-1]), None]
     return {"x": x, "y": y}

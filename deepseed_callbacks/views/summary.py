@@ -6,9 +6,9 @@ from typing import Any
 
 from ..runs.history import History
 from ..runs.status import status_of
+from .chart_data import meta_section
 from .labels import format_count
 from .overview import overview
-from .readings import meta_section
 
 _MAX_FINDINGS_IN_TEXT = 10
 

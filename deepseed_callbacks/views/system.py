@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from ..runs.history import History
 from .chart import Chart, Choices
+from .chart_data import meta_section, rank_note, stated_reason
 from .labels import format_bytes
 from .plot import Plot
-from .readings import meta_section, rank_note, stated_reason
 
 _DEVICE_MEMORY = ("gpu/memory_used_bytes", "memory/reserved_bytes", "memory/allocated_bytes")
 

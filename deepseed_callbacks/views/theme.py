@@ -21,7 +21,7 @@ class Theme:
     muted: str
     grid: str
     zero: str  # neutral grey, for exact zeros and for "other" categories
-    broken: str  # NaN values and errors
+    error: str  # NaN values and errors
     infinite: str  # infinite values and warnings
     series: tuple[str, ...]  # categorical colours, from the Okabe-Ito palette
     depth: tuple[str, ...]  # from the first layer to the last, all visible on `surface`
@@ -30,7 +30,7 @@ class Theme:
 
     def level(self, level: str) -> str:
         """The green, amber or red that the page uses for "good", "warning" or "error"."""
-        return {"good": self.series[2], "warning": self.series[1], "error": self.broken}[level]
+        return {"good": self.series[2], "warning": self.series[1], "error": self.error}[level]
 
     def axis(self, title: str = "", **more: Any) -> dict[str, Any]:
         return {
@@ -89,7 +89,7 @@ LIGHT = Theme(
     muted="#5f6877",
     grid="#e7eaef",
     zero="#c3c8d1",
-    broken="#e11d48",
+    error="#e11d48",
     infinite="#f97316",
     series=("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"),
     depth=("#1b2a80", "#2b7bba", "#2fa98c", "#e0a100"),
@@ -102,7 +102,7 @@ DARK = Theme(
     muted="#b6bac3",
     grid="#4e4f54",
     zero="#9499a3",
-    broken="#ff4d6d",
+    error="#ff4d6d",
     infinite="#fb8b3c",
     series=("#56b4e9", "#f0ad2b", "#2cc79b", "#e394c0", "#f0e442", "#f47c3c"),
     depth=("#7c83ff", "#4fb0e8", "#55d6a8", "#f7e04a"),

@@ -8,8 +8,8 @@ import numpy as np
 
 from ..runs.history import History
 from .chart import Chart, Choices
+from .chart_data import title_with_model, why_missing
 from .plot import Plot, plotted_runs
-from .readings import title_with_model, why_missing
 from .smoothing import EMA_ALPHA, ema
 
 _EMA = (f"EMA (α = {EMA_ALPHA})", ema)

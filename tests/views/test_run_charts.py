@@ -13,7 +13,7 @@ from deepseed_callbacks.runs.status import status_of
 from deepseed_callbacks.views import experts, layers, ranks, speed, system, training
 from deepseed_callbacks.views.chart import Choices
 from deepseed_callbacks.views.comparison import comparison_table
-from deepseed_callbacks.views.labels import numbers
+from deepseed_callbacks.views.labels import to_json_values
 from deepseed_callbacks.views.overview import overview
 from deepseed_callbacks.views.pages import CHARTS, VIEWS, draw_chart, draw_page
 from deepseed_callbacks.views.plot import plotted_runs
@@ -241,5 +241,5 @@ def test_the_overview_reports_the_runs_health_and_time_left(tmp_path, columns, m
 
 def test_numbers_keep_five_digits_at_any_size():
     values = np.random.default_rng(0).normal(size=2000) * 10.0 ** np.repeat(np.arange(-300, 300, 3), 10)
-    assert numbers(values) == pytest.approx(values.tolist(), rel=5e-5, abs=0)
-    assert numbers(np.array([[0.1 + 0.2, 123456.0], [-0.0, math.inf]])) == [[0.3, 123460], [0, None]]
+    assert to_json_values(values) == pytest.approx(values.tolist(), rel=5e-5, abs=0)
+    assert to_json_values(np.array([[0.1 + 0.2, 123456.0], [-0.0, math.inf]])) == [[0.3, 123460], [0, None]]

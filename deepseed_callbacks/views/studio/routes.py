@@ -13,7 +13,7 @@ from werkzeug.wrappers import Request
 
 from ...core.suggest import suggest
 from ...planner import EXAMPLES, PlanError, catalogue, normalise, plan
-from ...runs.parsing import MOST_DEPTH, too_deep
+from ...runs.parsing import MAX_JSON_DEPTH, too_deep
 from ..theme import THEMES
 from .editing import apply_changes, check_fields
 from .page import studio_page
@@ -65,7 +65,7 @@ def _read_payload(request: Request) -> dict[str, Any]:
     if not text.strip():
         raise BadRequest("Send a JSON object as the body of a POST, or as the parameter `ask` of a GET.")
     if too_deep(text):
-        raise BadRequest(f"The request is nested more than {MOST_DEPTH} deep, which is the limit.")
+        raise BadRequest(f"The request is nested more than {MAX_JSON_DEPTH} deep, which is the limit.")
     try:
         payload = json.loads(text.decode("utf-8-sig"), parse_constant=str)
     except ValueError as error:

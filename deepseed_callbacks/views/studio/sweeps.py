@@ -132,7 +132,7 @@ def heatmap(neighbours: Neighbours, theme: Theme, row_field: str, column_field: 
         | shades
         | {"textfont": {"size": font_size, "color": theme.text}},
         layer("Out of memory", lambda found: bool(found and not found["fits"]), lambda found: "✕ OOM")
-        | single_colour(blend([theme.surface, theme.broken], 0.13), blend([theme.broken, theme.text], 0.2)),
+        | single_colour(blend([theme.surface, theme.error], 0.13), blend([theme.error, theme.text], 0.2)),
         layer("Not valid", lambda found: not found, lambda found: "–")
         | single_colour(blend([theme.surface, theme.grid], 0.4), theme.muted),
     ]
