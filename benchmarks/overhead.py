@@ -31,7 +31,7 @@ from benchmarks import overhead_trainers as trainers
 from benchmarks.overhead_monitors import Bare, DeepSeed, TraceMl, WandbWatch
 from benchmarks.overhead_race import Cost, Entrant, cost, race
 from deepseed_callbacks import watch
-from deepseed_callbacks.core.hardware import host_name
+from deepseed_callbacks.core.hardware import cpu_model_name
 
 # Named sinks, since "auto" would join the run of `wandb.watch`. They are what it picks when there is no tracker.
 APART = partial(DeepSeed, sinks=["tensorboard", "console"])
@@ -201,7 +201,7 @@ def main() -> None:
         parser.error(f"no such part: {', '.join(sorted(unknown))}")
     torch.set_num_threads(1)
     torch.autograd.set_multithreading_enabled(False)  # keeps a GPU's backward on the thread that is timed
-    card = host_name() if options.device == "cpu" else torch.cuda.get_device_name(options.device)
+    card = cpu_model_name() if options.device == "cpu" else torch.cuda.get_device_name(options.device)
     say(f"{card}, one thread, torch {torch.__version__}")
     # Memory comes first, since the heap that another part frees would hide ours.
     for name in sorted(options.parts or PARTS, key=list(PARTS).index):

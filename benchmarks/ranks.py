@@ -31,7 +31,7 @@ from deepseed_callbacks.pipeline.ranks.gatherer import StoreGatherer
 from deepseed_callbacks.pipeline.ranks.job import Job
 from deepseed_callbacks.pipeline.ranks.reporter import Reporter
 from deepseed_callbacks.pipeline.record_pipeline import RecordPipeline
-from deepseed_callbacks.probes.process import spacing_s
+from deepseed_callbacks.probes.process import reading_interval_s
 from deepseed_callbacks.sinks.group import SinkGroup
 
 SIZES, STEPS, DEEP_EVERY, BUDGET_MS = (8, 64, 1024), 64, 16, 10
@@ -47,7 +47,9 @@ def metrics(step: int, size: int) -> RankMetrics:
     kinds = ("gradient", "weight", "update") if step % DEEP_EVERY == 1 else ()
     squares = {kind: dict.fromkeys(LAYERS, 1.0) for kind in kinds}
     signals = Signals(heap_bytes=2_000_000_000, cpu_wait=CpuWait(random.uniform(0, 0.01), 1.0))
-    signals = signals if step % math.ceil(spacing_s(size)) == 0 else Signals()  # as the process probe sends them
+    signals = (
+        signals if step % math.ceil(reading_interval_s(size)) == 0 else Signals()
+    )  # as the process probe sends them
     return RankMetrics(step, time.time(), float(step), scalars=scalars, sums=sums, squares=squares, signals=signals)
 
 

@@ -6,8 +6,8 @@ import re
 
 from ..core.hardware import host_memory_bytes
 from ..core.schema import Record
+from .formatting import size
 from .rule import Episodes, Rule, RuleContext, SignalsByRank
-from .words import size
 
 _OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|can't allocate memory|ALLOC_FAILED", re.IGNORECASE)
 _CATEGORIES = ("activations", "optimizer", "parameters", "gradients", "buckets")

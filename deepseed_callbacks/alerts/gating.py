@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ..core.schema import GATE_CLOSED, GATE_OPEN, Record
+from .formatting import first_few
 from .rule import Episodes, Rule, RuleContext, SignalsByRank
-from .words import first_few
 
 _BAD_DEEP_STEPS = 2  # in a row, to raise an alert; one alone may be an unusual batch
 _GOOD_DEEP_STEPS = 3  # in a row, to end an episode

@@ -10,8 +10,8 @@ from statistics import median
 
 from ..core.schema import Record
 from ..core.signals import ParametersWithoutGradient
+from .formatting import first_few, plural
 from .rule import Episodes, Rule, RuleContext, SignalsByRank
-from .words import first_few, plural
 
 _DETACHED_HINT = (
     "Look for detach(), .data, .item() or no_grad in that layer or just after it, or for an output that the loss never "
@@ -69,10 +69,10 @@ class NoGradient(Rule):
 
         A break in the autograd graph leaves every layer before it without a gradient, so the last is nearest the cause.
         """
-        places = self.run.places
+        layer_indices = self.run.layer_indices
         groups: list[list[str]] = []
-        for layer in sorted(missing, key=lambda name: places.get(name, -2)):
-            if not groups or places.get(groups[-1][-1], -2) + 1 != places.get(layer):
+        for layer in sorted(missing, key=lambda name: layer_indices.get(name, -2)):
+            if not groups or layer_indices.get(groups[-1][-1], -2) + 1 != layer_indices.get(layer):
                 groups.append([])
             groups[-1].append(layer)
         for *before, layer in reversed(groups[-self.MOST_ALERTS :]):
@@ -88,7 +88,7 @@ class NoGradient(Rule):
             if before:
                 message += f"; likewise {plural(len(before), 'layer')} before it, from {before[0]}"
             hint = _ZERO_HINT if parameters and parameters.zero else _DETACHED_HINT
-            if len(before) + 1 == len(places) > 1:  # every layer
+            if len(before) + 1 == len(layer_indices) > 1:  # every layer
                 hint = f"Check that zero_grad() is not called between backward() and step(). {hint}"
             self.alert(step, message, hint, layer=layer or None)
 

@@ -8,8 +8,8 @@ from itertools import pairwise
 from statistics import median_low
 
 from ..core.schema import Record
+from .formatting import size
 from .rule import Rule, RuleContext, SignalsByRank
-from .words import size
 
 _Point = tuple[int, float]  # (step, bytes)
 

@@ -48,7 +48,7 @@ class NonFinite(Rule):
             # A skipped step has harmed nothing, so it must not use up the alert for one that does.
             if self._episodes.begins(True, skipped) and not (skipped and self._episodes.is_open(False)):
                 self._raise(record, origins, skipped, watched=bool(signalled))
-        elif not self._episodes.at_rest and ("train/loss" in scalars or "time/step_ms" in scalars):
+        elif not self._episodes.is_idle and ("train/loss" in scalars or "time/step_ms" in scalars):
             self._episodes.begins(False, False)
             self._episodes.begins(False, True)
 
@@ -63,10 +63,10 @@ class NonFinite(Rule):
 
     def _order(self, origin: NonFiniteOrigin) -> tuple[int, int]:
         """A sort key that puts the earliest origin first. Gradients that are bad only after averaging come last."""
-        place = self.run.places.get(origin.layer or "", -1)
+        index = self.run.layer_indices.get(origin.layer or "", -1)
         if origin.phase == "backward":
-            return (2 if origin.on_this_rank else 3, -place)
-        return (1 if origin.phase == "loss" else 0, place)
+            return (2 if origin.on_this_rank else 3, -index)
+        return (1 if origin.phase == "loss" else 0, index)
 
     def _raise(self, record: Record, origins: Mapping[int, NonFiniteOrigin], skipped: bool, watched: bool) -> None:
         first = min(map(self._order, origins.values()))

@@ -29,7 +29,7 @@ class RuleContext:
         self.hardware: Mapping[str, Any] = self.meta.get("hardware") or {}
         self.world_size: int = self.hardware.get("world_size") or 1
         self.layers: list[str] = list(self.meta.get("layers") or ())
-        self.places = {name: place for place, name in enumerate(self.layers)}  # layer → its index in `layers`
+        self.layer_indices = {name: index for index, name in enumerate(self.layers)}  # layer → its index in `layers`
         self.steps_before: int = (self.meta.get("first_step") or 1) - 1  # done before a resume, else 0
 
     def by_rank(self, record: Record, key: str) -> Mapping[int, float]:
@@ -106,7 +106,7 @@ class Episodes:
         return False
 
     @property
-    def at_rest(self) -> bool:
+    def is_idle(self) -> bool:
         """Whether good observations would change nothing."""
         return not (self._bad or self._good)
 

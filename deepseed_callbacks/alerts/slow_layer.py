@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 
 from ..core.schema import Record
+from .formatting import ms, plural
 from .rule import Rule, RuleContext, SignalsByRank
-from .words import ms, plural
 
 _Key = tuple[str, str]  # (metric, layer)
 

@@ -7,8 +7,8 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from ..core.schema import Record
+from .formatting import ms
 from .rule import Episodes, Rule, RuleContext, SignalsByRank
-from .words import ms
 
 _BLOCK = 10  # steps that are judged together, so that one slow step raises nothing
 _WARM_UP = 2  # steps that are ignored, since they start workers, compile and allocate

@@ -10,8 +10,8 @@ from collections import deque
 from collections.abc import Callable
 
 from ..core.schema import Alert, Record
+from .formatting import duration
 from .rule import Rule, RuleContext, SignalsByRank
-from .words import duration
 
 # The names of functions that can take minutes in a healthy run.
 _SLOW_WORK = re.compile(r"save|evaluat|validat|predict|generate|compile|push_to_hub|upload")

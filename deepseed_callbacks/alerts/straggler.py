@@ -8,8 +8,8 @@ from statistics import median, median_high, median_low
 from typing import NamedTuple
 
 from ..core.schema import Record
+from .formatting import ms
 from .rule import Rule, RuleContext, SignalsByRank
-from .words import ms
 
 _PHASES = ("data", "forward", "backward", "optimizer", "other")
 

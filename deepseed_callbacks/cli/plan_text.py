@@ -9,7 +9,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ..alerts.words import amount, duration
+from ..alerts.formatting import amount, duration
 from ..planner.frameworks import uses_deepspeed
 from ..planner.remedies import Remedy
 from ..planner.result import Plan

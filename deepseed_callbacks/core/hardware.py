@@ -42,7 +42,7 @@ def device_table() -> dict[str, dict[str, str]]:
     return {row["name"]: row for row in csv.DictReader(text.splitlines())}
 
 
-def listed_name(device_name: str) -> str | None:
+def device_table_name(device_name: str) -> str | None:
     """The name in devices.csv of the card that a driver calls ``device_name``."""
     return next(
         (row for pattern, row in _DEVICE_NAME_PATTERNS.items() if re.search(pattern, device_name, re.IGNORECASE)), None
@@ -52,13 +52,13 @@ def listed_name(device_name: str) -> str | None:
 @cache
 def peak_flop_s(device_name: str, precision: str) -> float | None:
     """The dense matmul peak in "fp32", "tf32", "fp16" or "bf16", if it is known."""
-    row = listed_name(device_name)
+    row = device_table_name(device_name)
     cell = device_table()[row].get(f"{precision}_tflop_s") if row else None
     return float(cell) * 1e12 if cell else None
 
 
 @cache
-def host_name() -> str:
+def cpu_model_name() -> str:
     """The CPU's model name, not the machine's network name."""
     with suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as lines:
         for line in lines:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from .signals import Signals
 
-OUTSIDE = ""  # stands for the parameters that are in no layer
+NO_LAYER = ""  # stands for the parameters that are in no layer
 
 
 @dataclass(slots=True)

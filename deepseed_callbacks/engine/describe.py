@@ -64,7 +64,7 @@ def _class_name(model: Any) -> str:
 
 
 def describe_model(layout: Layout) -> dict[str, Any]:
-    model, sizes = layout.model, layout.sizes()
+    model, sizes = layout.model, layout.parameter_sizes()
     description: dict[str, Any] = {"class": _class_name(unwrap_model(model))}
     if sizes:
         description["parameters"] = sum(size for size, _ in sizes)

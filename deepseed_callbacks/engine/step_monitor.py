@@ -109,7 +109,7 @@ class StepMonitor:
             guard.warn(message)
         self._probes.create_probes()
         self._probes.select_for(self.step)
-        layout.hook(self.patcher, self.dispatch)
+        layout.patch_methods(self.patcher, self.dispatch)
         self._worker.start()
         shutdown.register(self, self._worker)
         weakref.finalize(self, self._worker.monitor_was_collected).atexit = False

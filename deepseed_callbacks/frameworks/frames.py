@@ -8,7 +8,7 @@ from typing import Any
 from ..torch_utils.wrappers import is_a
 
 
-def caller(class_name: str) -> Any:
+def find_on_call_stack(class_name: str) -> Any:
     """The nearest object of this class with a method on the call stack, or None."""
     frame = inspect.currentframe()
     while frame is not None:

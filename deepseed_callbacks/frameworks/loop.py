@@ -18,13 +18,13 @@ from ..probes.base import MicroBatchResult
 from ..sharding.choose import engine_of
 from ..torch_utils.compat import anything_is_compiled, compiler_is_active
 from ..torch_utils.hooks import Hook, HookHandle, call_uncompiled, in_backward
-from ..torch_utils.wrappers import compiles_itself, is_a, outermost, unwrap_model
+from ..torch_utils.wrappers import compiles_itself, find_outermost_wrapper, is_a, unwrap_model
 from . import accelerate
 from .adapter import Adapter
 from .backward import BackwardDetector
 from .deepspeed import DeepSpeedEvents
 from .forwards import ForwardDetector
-from .frames import caller
+from .frames import find_on_call_stack
 
 _WARN_AFTER_MICRO_BATCHES = 1024  # without a step, beyond twice as many as any step has had
 _MOST_MICRO_BATCHES = 20_000  # in one step, after which the run is closed, since the step's buffers would keep growing
@@ -44,7 +44,7 @@ class LoopAdapter(Adapter):
 
     def _setup(self, model: nn.Module, optimizers: Sequence[Any], scaler: Any, accelerator: Any) -> None:
         if model is unwrap_model(model) and (anything_is_compiled() or is_distributed()):
-            model = outermost(model)  # the user may have passed the model without its wrapper
+            model = find_outermost_wrapper(model)  # the user may have passed the model without its wrapper
         scaler = scaler or getattr(accelerator, "scaler", None)
         scaler = scaler or next((each.scaler for each in optimizers if is_a(each, "AcceleratedOptimizer")), None)
         engine = engine_of(model)
@@ -85,7 +85,11 @@ class LoopAdapter(Adapter):
             monitor.idle_seen()
 
     def _before_update(self, monitor: StepMonitor, index: int, args: Any, kwargs: Any) -> None:
-        if not monitor.steps_taken and monitor.layout.scaler is None and (scaler := caller("GradScaler")) is not None:
+        if (
+            not monitor.steps_taken
+            and monitor.layout.scaler is None
+            and (scaler := find_on_call_stack("GradScaler")) is not None
+        ):
             monitor.late_scaler_found(scaler)  # the user forgot to pass it
         monitor.update_begin(index)
 
@@ -114,7 +118,7 @@ class LoopAdapter(Adapter):
         self._micro_batches += 1
         if not self._forwards.training_seen and not self._searched_for_wrapper:
             self._searched_for_wrapper = True  # the model may have been wrapped or compiled since it was watched
-            wrapper = outermost(monitor.layout.model)
+            wrapper = find_outermost_wrapper(monitor.layout.model)
             if wrapper is not monitor.layout.model or compiles_itself(wrapper):
                 self._forwards.hook(wrapper)
         if updated is None:

@@ -14,7 +14,7 @@ from ..probes.base import MicroBatchResult
 from . import accelerate
 from .adapter import Adapter
 from .deepspeed import DeepSpeedEvents
-from .frames import caller
+from .frames import find_on_call_stack
 
 try:
     from transformers import TrainerCallback
@@ -64,7 +64,7 @@ class _TrainerRun(Adapter):
         self.start(model, self._setup)
 
     def _setup(self) -> None:
-        trainer = caller("Trainer")
+        trainer = find_on_call_stack("Trainer")
         if trainer is None:
             raise LookupError("on_train_begin was not called by a transformers.Trainer")
         state, accelerator = trainer.state, trainer.accelerator

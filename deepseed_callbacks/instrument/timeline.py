@@ -102,7 +102,7 @@ class Timeline:
 
     def why_times_are_missing(self) -> str:
         if not self.device.times_phases:
-            return f"Phases are not timed on {self.device.where.type} devices."
+            return f"Phases are not timed on {self.device.torch_device.type} devices."
         if not self._is_reliable:
             return "On some steps the wait for data could not be told from saving a checkpoint, or a batch failed."
         if self._backward_is_sampled_out:

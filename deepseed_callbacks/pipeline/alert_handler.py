@@ -19,13 +19,13 @@ class AlertHandler:
     def __init__(self, on_alert: str | Callable[[Alert], object]) -> None:
         self._on_alert = on_alert
         self._pending: deque[Alert] = deque(maxlen=_MOST_PENDING)
-        self.acts = on_alert != "warn"  # whether alerts can stop training or call the user's function
+        self.takes_action = on_alert != "warn"  # whether alerts can stop training or call the user's function
 
     def offer(self, alert: Alert, announce: bool) -> None:
         """Called on the background thread for each alert. ``announce`` logs it, unless ``on_alert`` is a function."""
         if announce and isinstance(self._on_alert, str):
             _log.log(logging.getLevelName(alert.severity.upper()), "DeepSeed: %s. %s", alert.message, alert.hint)
-        if self.acts:
+        if self.takes_action:
             self._pending.append(alert)
 
     def handle_pending(self, may_stop: bool = True) -> None:

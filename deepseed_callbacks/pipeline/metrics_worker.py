@@ -51,7 +51,7 @@ class MetricsWorker(Worker[RankMetrics]):
             self._count_dropped()
         if first_non_finite:
             self.wake()
-            if self._alert_handler.acts:
+            if self._alert_handler.takes_action:
                 # The one wait during training: ``on_alert`` must run before a checkpoint saves these weights.
                 self.flush(_ALERT_WAIT_S, until=lambda: self._alerts_offered != offered)
 

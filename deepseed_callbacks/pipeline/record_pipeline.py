@@ -168,7 +168,7 @@ class RecordPipeline(MetricsWorker):
     def _log_and_offer_alerts(self, record: Record) -> None:
         if not self._log.write(record):
             self._count_dropped()
-        if record.alerts and self._alert_handler.acts:
+        if record.alerts and self._alert_handler.takes_action:
             self._gatherer.broadcast_alerts(record.alerts)
         for alert in record.alerts:
             self._urgent = True

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ..core.hardware import listed_name
+from ..core.hardware import device_table_name
 from .config import read_spec, with_changes
 from .errors import PlanError
 from .hardware import CPU, GIB, OTHER, lookup_device
@@ -66,7 +66,7 @@ def _check_sizes(model: Model, recorded: Mapping[str, Any]) -> None:
 
 def _hardware(recorded: Mapping[str, Any], setup: Mapping[str, Any]) -> dict[str, Any]:
     """The ``hardware`` section for the device that the run recorded."""
-    device = CPU if recorded.get("device") == "cpu" else listed_name(str(recorded.get("name"))) or OTHER
+    device = CPU if recorded.get("device") == "cpu" else device_table_name(str(recorded.get("name"))) or OTHER
     device_specs = lookup_device(device)
     if device_specs and setup.get("precision", {}).get("compute") not in (*device_specs.flop_s, "fp32"):
         device = OTHER  # for example bf16 on a T4, which is emulated at an unknown speed

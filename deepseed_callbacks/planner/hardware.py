@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cache
 
-from ..core.hardware import device_table, listed_name
+from ..core.hardware import device_table, device_table_name
 from ..core.suggest import suggest
 from .errors import PlanError
 from .section import Section, normalised_name
@@ -77,7 +77,7 @@ def _names_by_spelling() -> dict[str, str]:
 def _resolve_name(section: Section, key: str) -> str:
     """Return the table's name for the device or node that the user gave under ``key``."""
     spelling = str(section.values[key]).strip()
-    found = _names_by_spelling().get(normalised_name(spelling)) or listed_name(spelling)
+    found = _names_by_spelling().get(normalised_name(spelling)) or device_table_name(spelling)
     if found is None:
         choices = hardware_names("node" if key == "node_type" else "device")
         alike = [name for name in choices if normalised_name(name).startswith(normalised_name(spelling))]

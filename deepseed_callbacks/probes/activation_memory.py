@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.autograd.function import BackwardCFunction
 
-from ..core.rank_metrics import OUTSIDE
+from ..core.rank_metrics import NO_LAYER
 from ..instrument.context import RunContext
 from ..instrument.graph import Graph
 from ..instrument.step import Cadence, Step
@@ -80,7 +80,7 @@ class ActivationMemory(Probe):
                 if id(each) not in self._counted_storages and each.device.type == device_type
             ]
             self._counted_storages.update(id(each) for each in new)
-            self._current_bytes[OUTSIDE if call is None else call.layer.name] += size_of(new)
+            self._current_bytes[NO_LAYER if call is None else call.layer.name] += size_of(new)
 
     def forward_end(self, step: Step, output: Any) -> None:
         self._saw_model_forward = True
@@ -98,7 +98,7 @@ class ActivationMemory(Probe):
             self.mark_unavailable(f"torch {torch.__version__} does not show what autograd has saved.")
             return
         largest, self._largest_bytes = self._largest_bytes, Counter()
-        step.metrics.layers["activation_bytes"] = {name: size for name, size in largest.items() if name != OUTSIDE}
+        step.metrics.layers["activation_bytes"] = {name: size for name, size in largest.items() if name != NO_LAYER}
         if largest and self._saw_model_forward:
             step.metrics.scalars["memory/activations_bytes"] = largest.total()
         else:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..core.rank_metrics import OUTSIDE, RankMetrics
+from ..core.rank_metrics import NO_LAYER, RankMetrics
 from ..instrument.context import RunContext
 from ..instrument.step import Cadence, DeferredValue, Step
 from ..instrument.tracer import takes_fast_path
@@ -84,7 +84,7 @@ class Gates(Probe):
                 if (kind := _source_kind(unwrap_model(module)))
             ]
         for name, module, kind in candidates:
-            if (layer := layers.holding(name)) != OUTSIDE:
+            if (layer := layers.holding(name)) != NO_LAYER:
                 yield _GateSource(name, layer, module, "gate" if isinstance(module, Gate) else kind)
 
     def attach_hooks(self, step: Step) -> None:

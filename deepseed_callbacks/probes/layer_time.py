@@ -118,4 +118,4 @@ class LayerTime(Probe):
         if self.context.state.device.times_phases:
             self.when_readable(step, finish)
         else:
-            self.mark_unavailable(f"Times are not measured on {self.context.state.device.where.type} devices.")
+            self.mark_unavailable(f"Times are not measured on {self.context.state.device.torch_device.type} devices.")

@@ -73,13 +73,13 @@ class Allocator(Probe):
         self._peak = 0
 
     def update_begin(self, step: Step, optimizer: int) -> None:
-        if stats := self.context.state.device.allocator():
+        if stats := self.context.state.device.allocator_stats():
             allocated, reserved, peak = stats
             self._peak = max(self._peak, peak)
             step.metrics.scalars.update({self.keys[0]: allocated, self.keys[1]: reserved})
 
     def step_end(self, step: Step) -> None:
-        if stats := self.context.state.device.allocator():  # the update may have set the peak
+        if stats := self.context.state.device.allocator_stats():  # the update may have set the peak
             self._peak = max(self._peak, stats[2])
             step.metrics.scalars[self.keys[2]] = self._peak
         elif step.deep:

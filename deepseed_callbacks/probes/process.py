@@ -13,7 +13,7 @@ from .procfs import CounterFile, ProcessMemory
 _SPACING_S = 0.2  # between readings, for up to 16 ranks, so that short steps do not each pay for one
 
 
-def spacing_s(world_size: int) -> float:
+def reading_interval_s(world_size: int) -> float:
     """The least time between two readings. Rank 0 examines every rank's signals, so a large job sends fewer."""
     return _SPACING_S * max(world_size / 16, 1)
 
@@ -36,7 +36,7 @@ class Process(Probe):
     def _track_current_thread(self) -> None:
         self._thread, self._schedstat = threading.get_ident(), CounterFile("/proc/thread-self/schedstat")
         self._previous = (self.context.machine.clock(), self._waited_s())
-        self._next_reading_at = self._previous[0] + spacing_s(self.context.layout.world_size)
+        self._next_reading_at = self._previous[0] + reading_interval_s(self.context.layout.world_size)
 
     def _waited_s(self) -> float | None:
         """The time that this thread has spent ready to run but not running."""
@@ -52,6 +52,6 @@ class Process(Probe):
             self._track_current_thread()
             return
         (previous_time, previous_waited), waited = self._previous, self._waited_s()
-        self._previous, self._next_reading_at = (now, waited), now + spacing_s(self.context.layout.world_size)
+        self._previous, self._next_reading_at = (now, waited), now + reading_interval_s(self.context.layout.world_size)
         if previous_waited is not None and waited is not None:
             step.metrics.signals.cpu_wait = CpuWait(waited - previous_waited, now - previous_time)

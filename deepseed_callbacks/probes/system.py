@@ -27,7 +27,7 @@ class _Poller(Worker[None]):
         super().__init__("system", 1, _PERIOD_S)
         self.sample: dict[str, float] | None = None  # the latest, until the probe takes it
         self._metadata, self._guard = context.metadata, context.guard
-        self._torch_device, self._uuid = context.state.device.where, context.state.device.describe().get("uuid")
+        self._torch_device, self._uuid = context.state.device.torch_device, context.state.device.describe().get("uuid")
         self._gpu: nvml.Gpu | None = None
         self._memory = ProcessMemory()
         self._cpu_window_start = (time.monotonic(), time.process_time())

@@ -24,7 +24,7 @@ class Plan(NamedTuple):
     and share, so all of its elements have the same weight in the estimate.
     """
 
-    places: list[int]  # the tensors' indices in the group, in the sample's order
+    tensor_indices: list[int]  # the tensors' indices in the group, in the sample's order
     counts: list[tuple[int]]  # for each of those tensors: the elements to take, as `as_strided` expects
     strides: list[tuple[int]]
     sizes: list[int]  # the elements in each segment
@@ -42,7 +42,7 @@ def _stride(size: int, target_stride: float) -> int:
 
 
 @lru_cache(maxsize=8)
-def plans(groups: tuple[GroupSpec, ...], layer_count: int) -> Sequence[Plan]:
+def sampling_plans(groups: tuple[GroupSpec, ...], layer_count: int) -> Sequence[Plan]:
     """A plan for each group. A layer's sample size depends on the layer's elements in all groups together."""
     totals: Counter[str] = Counter()
     for layers, sizes, _ in groups:
@@ -63,7 +63,7 @@ def _plan(group: GroupSpec, target_strides: dict[str, float]) -> Plan:
     plan = Plan([], [], [], [], [], [], {layer for layer, stride, _ in segments if stride > 1})
     for (layer, stride, share), members in segments.items():
         counts = [-(-size // stride) for _, size in members]
-        plan.places.extend(index for index, _ in members)
+        plan.tensor_indices.extend(index for index, _ in members)
         plan.counts.extend((count,) for count in counts)
         plan.strides.extend([(stride,)] * len(members))
         plan.sizes.append(sum(counts))

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..core.rank_metrics import OUTSIDE, RankMetrics
+from ..core.rank_metrics import NO_LAYER, RankMetrics
 from ..instrument.context import RunContext
 from ..instrument.step import Cadence, Step
 from ..sharding.shards import Shards
 from ..torch_utils.tensors import flat, norms
 from .base import NO_UPDATE, Probe
 from .squares import SquaredNorms, group_by_device_and_dtype
-from .update_sampling import Plan, plans
+from .update_sampling import Plan, sampling_plans
 
 
 class _BeforeUpdate(NamedTuple):
@@ -30,7 +30,7 @@ class _BeforeUpdate(NamedTuple):
 def _sample(tensors: Sequence[Tensor], plan: Plan) -> Tensor:
     """Copy the elements that the plan selects into one flat tensor."""
     with torch.no_grad():
-        views = zip(plan.places, plan.counts, plan.strides, strict=True)
+        views = zip(plan.tensor_indices, plan.counts, plan.strides, strict=True)
         return torch.cat([flat(tensors[index]).as_strided(count, stride) for index, count, stride in views])
 
 
@@ -52,7 +52,7 @@ class Weights(Probe):
 
     def _layer_weights(self, optimizer: int) -> Shards:
         shards = self.context.layout.weights(optimizer)
-        return shards.select([layer != OUTSIDE for layer in shards.layers]) if OUTSIDE in shards.layers else shards
+        return shards.select([layer != NO_LAYER for layer in shards.layers]) if NO_LAYER in shards.layers else shards
 
     def update_begin(self, step: Step, optimizer: int) -> None:
         if optimizer in self._before:
@@ -65,7 +65,10 @@ class Weights(Probe):
             isinstance(group.tensors[0], nn.Parameter) for group in groups
         )
         before = _BeforeUpdate(
-            SquaredNorms(), groups if are_parameters else None, [], plans(specs, len(self.context.layers.names))
+            SquaredNorms(),
+            groups if are_parameters else None,
+            [],
+            sampling_plans(specs, len(self.context.layers.names)),
         )
         for group, plan in zip(groups, before.plans, strict=True):
             before.norms.add_norms(norms(group.tensors, rough=True), group.layers, group.shares)

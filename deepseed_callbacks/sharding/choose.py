@@ -53,5 +53,5 @@ class UnreadableLayout(Layout):
     def state_tensors(self) -> Any:
         raise NotImplementedError(self.why_unreadable)
 
-    def sizes(self) -> list[tuple[int, bool]]:
+    def parameter_sizes(self) -> list[tuple[int, bool]]:
         return []

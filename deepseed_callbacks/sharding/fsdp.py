@@ -105,7 +105,7 @@ class FsdpLayout(Layout):
         else:
             yield self.shard(parameter, tensor, self._shares.get(id(parameter), 1 / self.world_size))
 
-    def sizes(self) -> list[tuple[int, bool]]:
+    def parameter_sizes(self) -> list[tuple[int, bool]]:
         sizes: list[tuple[int, bool]] = []
         for handle in self._handles:
             flat = handle.flat_param
@@ -137,7 +137,7 @@ class FsdpLayout(Layout):
             "stage": stage,
             "offload": ["optimizer", "parameters"] if on_host else [],
             "theory": predicted_bytes(
-                self.sizes(), stage, ranks, element_bytes, has_masters=False, optimizer=self.optimizers[0]
+                self.parameter_sizes(), stage, ranks, element_bytes, has_masters=False, optimizer=self.optimizers[0]
             ),
         }
 

@@ -54,7 +54,7 @@ class Layout:
                 "The model is not under DDP, FSDP or DeepSpeed, so its gradients are not averaged over ranks."
             )
 
-    def hook(self, patcher: MethodPatcher, guarded: Callable[..., None]) -> None:
+    def patch_methods(self, patcher: MethodPatcher, guarded: Callable[..., None]) -> None:
         """Patch any methods whose calls the layout must see. A patch runs our code through ``guarded(function)``."""
 
     def describe(self) -> dict[str, Any] | None:
@@ -102,7 +102,7 @@ class Layout:
     def parameters(self) -> list[torch.Tensor]:
         return _initialized(list(self.model.parameters()))
 
-    def sizes(self) -> list[tuple[int, bool]]:
+    def parameter_sizes(self) -> list[tuple[int, bool]]:
         """Each parameter's number of elements before sharding, and whether the parameter is trainable."""
         return [(parameter.numel(), parameter.requires_grad) for parameter in self.parameters()]
 

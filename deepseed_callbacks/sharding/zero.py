@@ -98,7 +98,7 @@ class ZeroLayout(Layout):
         """The global gradient norm that the engine has computed for clipping, or None."""
         return None if self.why_unreadable or self.scaler else self.engine.get_global_grad_norm()
 
-    def sizes(self) -> list[tuple[int, bool]]:
+    def parameter_sizes(self) -> list[tuple[int, bool]]:
         return [(full_shape(each).numel(), each.requires_grad) for each in self.engine.parameters()]
 
     def state_tensors(self) -> Iterator[tuple[str, list[torch.Tensor]]]:
@@ -121,7 +121,7 @@ class ZeroLayout(Layout):
         for category, state in by_category.items():
             yield "optimizer" if category == "staging" else category, tensors_in(state)
 
-    def hook(self, patcher: MethodPatcher, guarded: Callable[..., None]) -> None:
+    def patch_methods(self, patcher: MethodPatcher, guarded: Callable[..., None]) -> None:
         def release(original: Any, *args: Any) -> Any:
             guarded(self._measure_buckets)
             return original(*args)
@@ -165,5 +165,7 @@ class ZeroLayout(Layout):
             "kind": "ZeRO",
             "stage": self._stage,
             "offload": [name for name, setting in settings.items() if setting is not None and setting.device != "none"],
-            "theory": predicted_bytes(self.sizes(), self._stage, engine.dp_world_size, 2 if half else 4, half, inner),
+            "theory": predicted_bytes(
+                self.parameter_sizes(), self._stage, engine.dp_world_size, 2 if half else 4, half, inner
+            ),
         }

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..core.hardware import host_memory_bytes, host_name
+from ..core.hardware import cpu_model_name, host_memory_bytes
 
 Clock = Callable[[], float]  # seconds, monotonic
 TimingEvent = Any  # a point on one device's clock, meaningful only to that device
@@ -24,7 +24,7 @@ class Device:
     is_async = False  # whether calls return before their work is done
 
     def __init__(self, where: torch.device, clock: Clock) -> None:
-        self.where = where
+        self.torch_device = where
         self.kind = where.type
         self.record_event: Callable[[], TimingEvent] = clock
 
@@ -44,13 +44,13 @@ class Device:
         """Whether a CUDA graph is being captured. Any torch call of ours could then break the capture."""
         return False
 
-    def allocator(self) -> tuple[int, int, int] | None:
+    def allocator_stats(self) -> tuple[int, int, int] | None:
         """The bytes allocated, reserved, and allocated at the peak. None if the device has no such statistics."""
         return None
 
     def describe(self) -> dict[str, Any]:
         """The device's entries in ``run.meta["hardware"]``."""
-        return {"device": str(self.where), "name": host_name(), "memory_bytes": host_memory_bytes()}
+        return {"device": str(self.torch_device), "name": cpu_model_name(), "memory_bytes": host_memory_bytes()}
 
 
 class UntimedDevice(Device):
@@ -62,7 +62,7 @@ class UntimedDevice(Device):
         return packed.cpu()
 
     def describe(self) -> dict[str, Any]:
-        return {"device": str(self.where), "name": self.where.type}
+        return {"device": str(self.torch_device), "name": self.torch_device.type}
 
 
 def _allocate_pinned(size: int, dtype: torch.dtype) -> torch.Tensor:
@@ -84,7 +84,7 @@ class CudaDevice(Device):
 
     def _record_cuda_event(self) -> TimingEvent:
         event = self._cuda.Event(enable_timing=True)
-        event.record(self._cuda.current_stream(self.where))
+        event.record(self._cuda.current_stream(self.torch_device))
         return event
 
     def has_passed(self, event: TimingEvent) -> bool:
@@ -101,16 +101,16 @@ class CudaDevice(Device):
     def is_capturing_graph(self) -> bool:
         return bool(self._cuda.is_current_stream_capturing())
 
-    def allocator(self) -> tuple[int, int, int] | None:
-        stats = self._cuda.memory_stats_as_nested_dict(self.where)
+    def allocator_stats(self) -> tuple[int, int, int] | None:
+        stats = self._cuda.memory_stats_as_nested_dict(self.torch_device)
         if "allocated_bytes" not in stats:
             return None
         allocated = stats["allocated_bytes"]["all"]
         return allocated["current"], stats["reserved_bytes"]["all"]["current"], allocated["peak"]
 
     def describe(self) -> dict[str, Any]:
-        properties = self._cuda.get_device_properties(self.where)
-        description = {"device": str(self.where), "name": properties.name}
+        properties = self._cuda.get_device_properties(self.torch_device)
+        description = {"device": str(self.torch_device), "name": properties.name}
         if properties.total_memory:
             description["memory_bytes"] = properties.total_memory
         if getattr(properties, "uuid", None) is not None:

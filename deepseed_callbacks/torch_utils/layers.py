@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
-from ..core.rank_metrics import OUTSIDE
+from ..core.rank_metrics import NO_LAYER
 from ..core.suggest import suggest
 from .compat import FLAT_PARAMETER
 from .wrappers import children, descendants, is_a, unwrap_model
@@ -71,15 +71,15 @@ class LayerMap:
         return self._parameter_names.get(id(parameter), "")
 
     def owner(self, parameter: object) -> str:
-        """The name of the first layer that holds the parameter, or `OUTSIDE`."""
-        return self._owners.get(id(parameter), OUTSIDE)
+        """The name of the first layer that holds the parameter, or `NO_LAYER`."""
+        return self._owners.get(id(parameter), NO_LAYER)
 
     def holding(self, name: str) -> str:
-        """The name of the layer that is, or contains, the module or parameter of this name, or `OUTSIDE`."""
+        """The name of the layer that is, or contains, the module or parameter of this name, or `NO_LAYER`."""
         while name and name not in self._name_set:
             name = name.rpartition(".")[0]
         whole_model = self.layers and self.layers[0].module is self.model
-        return name or (self.layers[0].name if whole_model else OUTSIDE)
+        return name or (self.layers[0].name if whole_model else NO_LAYER)
 
     def match(self, patterns: Sequence[str], option: str) -> list[tuple[str, nn.Module]]:
         """The modules that match a pattern, without those inside another match.

@@ -90,7 +90,7 @@ def descendants(module: nn.Module, name: str = "", compiled: bool = False) -> It
         yield from descendants(child, f"{name}.{child_name}" if name else child_name, compiled)
 
 
-def outermost(model: nn.Module) -> nn.Module:
+def find_outermost_wrapper(model: nn.Module) -> nn.Module:
     """The wrapper that the program has put around ``model``, or the model. This scans every live object."""
     wrappers = [found for found in gc.get_objects() if issubclass(type(found), nn.Module) and _wraps(found, model)]
     return max(wrappers, key=lambda wrapper: len(wrapper_chain(wrapper)), default=model)

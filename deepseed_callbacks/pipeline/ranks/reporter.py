@@ -67,7 +67,7 @@ class Reporter(MetricsWorker):
             self._post(int(store.get(wire.MERGED)))
         if self._finishing:
             store.add(wire.CLOSED, 1)
-        if self._alert_handler.acts:
+        if self._alert_handler.takes_action:
             for line in self._alert_reader.read(store).splitlines():
                 self._offer_alert(Alert(**json.loads(line)), announce=False)
 

@@ -17,7 +17,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from ...core.rank_metrics import OUTSIDE, RankMetrics
+from ...core.rank_metrics import NO_LAYER, RankMetrics
 from ...core.schema import CATALOGUE, keys_of
 from ...core.signals import Signals
 
@@ -46,7 +46,7 @@ class Wire:
 
     def __init__(self, world_size: int, layer_names: Sequence[str]) -> None:
         self.steps_per_block = max(_ROWS_PER_BLOCK // world_size, 1)
-        self.layer_names_and_outside = [*layer_names, OUTSIDE]
+        self.layer_names_and_outside = [*layer_names, NO_LAYER]
         self.scalar_width = PER_RANK_AT.stop
         self.squares_width = 2 + len(KINDS) * (1 + len(self.layer_names_and_outside))
         # Ranks that hold different layers, as pipeline stages do, have rows that do not match, so their keys differ.

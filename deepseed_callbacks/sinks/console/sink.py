@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ...alerts.words import amount, duration, ms, size
+from ...alerts.formatting import amount, duration, ms, size
 from ...core.schema import Record
 from ..base import BuiltInSink
 from .output import format_alert, print_message

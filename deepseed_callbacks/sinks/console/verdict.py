@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...alerts.engine import RULES
-from ...alerts.words import amount, duration, ms, plural, size
+from ...alerts.formatting import amount, duration, ms, plural, size
 from ...core.schema import Alert
 from .output import format_alert
 from .stats import PHASES, RunStats
