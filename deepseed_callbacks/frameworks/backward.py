@@ -45,11 +45,10 @@ class BackwardDetector:
         self._running = False
         if self._deepspeed is not None:
             return
-        layout, hook = self._monitor.layout, partial(_on_gradient_accumulated, weakref.ref(self))
-        for optimizer in range(len(layout.optimizers)):
-            for parameter in layout.trainable(optimizer):
-                if id(parameter) not in self._parameter_hooks:
-                    self._parameter_hooks[id(parameter)] = parameter.register_post_accumulate_grad_hook(hook)
+        hook = partial(_on_gradient_accumulated, weakref.ref(self))
+        for parameter in self._monitor.layout.gradient_leaves():
+            if id(parameter) not in self._parameter_hooks:
+                self._parameter_hooks[id(parameter)] = parameter.register_post_accumulate_grad_hook(hook)
 
     def unhook_parameters(self) -> None:
         while self._parameter_hooks:

@@ -77,6 +77,11 @@ class FsdpLayout(Layout):
         parameters = self.trainable(optimizer)
         return self._shards(parameters, parameters)
 
+    def gradient_leaves(self) -> list[torch.Tensor]:
+        """Under FSDP1 these are the flat parameters, even where the optimizer holds the original ones."""
+        flat = [handle.flat_param for handle in self._handles if handle.flat_param.requires_grad]
+        return [*flat, *super().gradient_leaves()]
+
     def gradients(self, optimizer: int) -> Shards:
         parameters = self.trainable(optimizer)
         return self._shards(parameters, [parameter.grad for parameter in parameters])

@@ -137,6 +137,10 @@ class Layout:
         shards = Shards(weights.layers, gradients, weights.shares, weights.names)
         return shards.select([gradient is not None for gradient in gradients])
 
+    def gradient_leaves(self) -> list[torch.Tensor]:
+        """The tensors into which a backward accumulates the gradients that the optimizers will use."""
+        return [parameter for optimizer in range(len(self.optimizers)) for parameter in self.trainable(optimizer)]
+
     def learning_rate(self) -> float | torch.Tensor | None:
         """The rate of the first optimizer's first parameter group."""
         rate: float | torch.Tensor | None = self.optimizers[0].param_groups[0].get("lr")
