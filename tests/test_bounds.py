@@ -59,7 +59,7 @@ def test_a_sleeping_worker_holds_nothing_that_it_has_handled():
 
 
 def test_evaluation_and_forwards_that_end_no_step_hold_a_bounded_number_of_marks(monkeypatch):
-    monkeypatch.setattr("deepseed_callbacks.instrument.timeline._MOST_EVENTS", 50)
+    monkeypatch.setattr("deepseed_callbacks.instrument.timeline._MAX_EVENTS", 50)
     model = mlp()
     monitor = watch(model, torch.optim.SGD(model.parameters(), lr=0.1), **EXACT)
     with torch.no_grad():

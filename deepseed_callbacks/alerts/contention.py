@@ -7,14 +7,14 @@ from collections.abc import Mapping
 
 from ..core.signals import CpuWait, Signals
 
-_MOST_SAMPLES = 300  # `CpuWait` signals kept for each rank, which bounds memory
+_MAX_SAMPLES = 300  # `CpuWait` signals kept for each rank, which bounds memory
 
 
 class Contention:
     """Keeps each rank's recent `CpuWait` signals, for the rules about speed."""
 
     def __init__(self) -> None:
-        self._samples: dict[int, deque[CpuWait]] = defaultdict(lambda: deque(maxlen=_MOST_SAMPLES))
+        self._samples: dict[int, deque[CpuWait]] = defaultdict(lambda: deque(maxlen=_MAX_SAMPLES))
 
     def add(self, signals: Mapping[int, Signals]) -> None:
         for rank, rank_signals in signals.items():

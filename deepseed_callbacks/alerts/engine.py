@@ -42,7 +42,7 @@ RULES: Sequence[type[Rule]] = (
     MemoryPressure,
     Slowdown,
 )
-_MOST_KEY_SETS = 64  # sets of scalar keys whose rules are cached; bounded, since users may log ever new keys
+_MAX_KEY_SETS = 64  # sets of scalar keys whose rules are cached; bounded, since users may log ever new keys
 
 
 class AlertEngine:
@@ -78,7 +78,7 @@ class AlertEngine:
 
     def _rules_that_read(self, keys: tuple[str, ...]) -> list[Rule]:
         if keys not in self._rules_by_keys:
-            if len(self._rules_by_keys) >= _MOST_KEY_SETS:
+            if len(self._rules_by_keys) >= _MAX_KEY_SETS:
                 self._rules_by_keys.clear()
             self._rules_by_keys[keys] = [
                 rule for rule in self._rules if rule.reads is None or set(rule.reads) & set(keys)

@@ -58,7 +58,7 @@ class ExpertCollapse(Rule):
     FEW_EXPERTS = 16  # with more experts than this, many are idle on any one topic even in a healthy model
     IDLE_SHARE_OF_FEW = 0.5  # of a layer's experts must be idle, with at most FEW_EXPERTS
     IDLE_SHARE_OF_MANY = 0.75  # the same, with more experts
-    LEAST_MEAN_LOAD = 8  # tokens per expert; smaller counts are too noisy, so they are summed over deep steps
+    MIN_MEAN_LOAD = 8  # tokens per expert; smaller counts are too noisy, so they are summed over deep steps
 
     def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
@@ -71,7 +71,7 @@ class ExpertCollapse(Rule):
             earlier = self._pooled.pop(layer, [0.0] * len(counts))
             load = [a + b for a, b in zip(earlier, counts, strict=False)]
             mean = sum(load) / len(load)
-            if mean < self.LEAST_MEAN_LOAD:
+            if mean < self.MIN_MEAN_LOAD:
                 self._pooled[layer] = load
                 continue
             idle = sum(count < self.IDLE_LOAD * mean for count in load)

@@ -33,7 +33,7 @@ class NoGradient(Rule):
 
     DEEP_STEPS = 5  # in a row without a `grad_norm`, under sharding; a layer may be unused on a few
     WARM_UP = 16  # steps before `grad_norm` counts, since zero-initialised layers block gradients at first
-    MOST_ALERTS = 3  # at one step, so that one cause does not flood the console
+    MAX_ALERTS = 3  # at one step, so that one cause does not flood the console
 
     def __init__(self, run: RuleContext) -> None:
         super().__init__(run)
@@ -75,7 +75,7 @@ class NoGradient(Rule):
             if not groups or layer_indices.get(groups[-1][-1], -2) + 1 != layer_indices.get(layer):
                 groups.append([])
             groups[-1].append(layer)
-        for *before, layer in reversed(groups[-self.MOST_ALERTS :]):
+        for *before, layer in reversed(groups[-self.MAX_ALERTS :]):
             parameters = missing[layer]
             what = "only zero gradients" if parameters and parameters.zero else "no gradient"
             message = f"{layer} has had no gradient on {self.DEEP_STEPS} deep steps in a row"
@@ -104,7 +104,7 @@ class VanishingGradient(Rule):
 
     RATIO = 1e-4  # of the stack's largest norm; far below the usual spread between layers
     FIRST_STEP = 9  # of this process; until then zero-initialised layers may block the gradient to earlier layers
-    LEAST_LAYERS = 3  # in a stack; fewer show no trend
+    MIN_LAYERS = 3  # in a stack; fewer show no trend
     BAD_DEEP_STEPS = 2  # in a row, to raise an alert; one alone may be an unusual batch
     GOOD_DEEP_STEPS = 3  # in a row, to end an episode
 
@@ -114,7 +114,7 @@ class VanishingGradient(Rule):
         stacks: dict[str, list[str]] = defaultdict(list)
         for layer in run.layers:
             stacks[re.sub(r"\d+", "#", layer)].append(layer)
-        self._stacks = {pattern: layers for pattern, layers in stacks.items() if len(layers) >= self.LEAST_LAYERS}
+        self._stacks = {pattern: layers for pattern, layers in stacks.items() if len(layers) >= self.MIN_LAYERS}
 
     def examine(self, record: Record, signals: SignalsByRank) -> None:
         norms = record.layers.get("grad_norm", {})
@@ -122,7 +122,7 @@ class VanishingGradient(Rule):
             return
         for pattern, stack in self._stacks.items():
             stack_norms = [(layer, norms[layer]) for layer in stack if layer in norms]
-            if len(stack_norms) < self.LEAST_LAYERS or not all(math.isfinite(norm) for _, norm in stack_norms):
+            if len(stack_norms) < self.MIN_LAYERS or not all(math.isfinite(norm) for _, norm in stack_norms):
                 continue
             largest_layer, largest = max(stack_norms, key=lambda each: each[1])
             vanished = stack_norms[

@@ -13,16 +13,16 @@ from .rule import Rule, RuleContext, SignalsByRank
 
 _Point = tuple[int, float]  # (step, bytes)
 
-_LEAST_BYTES = 10e6  # of growth over a series; allocators and caches account for less
-_LEAST_STEPS = 20  # that a series must span, so that a short burst is no leak
+_MIN_BYTES = 10e6  # of growth over a series; allocators and caches account for less
+_MIN_STEPS = 20  # that a series must span, so that a short burst is no leak
 _POINTS = 8  # in a series that is judged; enough to see whether it levels off
 _EARLIER_POINTS = 5  # kept from before the series, to see whether growth was faster then
 _EPOCHS = 5  # in a series with one point for each epoch
 _WARM_UP = 10  # steps that are ignored, while optimizer state and caches are allocated
 _SLOW_LEAK_BYTES = 20e3  # per step; slower growth takes long to do harm, so its alert is an "info"
-_LEAST_RISE = 0.3  # of the mean rise, between every two points; a single jump is no leak
-_LEAST_LATE_GROWTH = 0.7  # of the first half's growth, in the second half; with less, memory is levelling off
-_MOST_EARLIER_RISE = 1.25  # times the mean rise, before the series; with more, memory is levelling off
+_MIN_RISE = 0.3  # of the mean rise, between every two points; a single jump is no leak
+_MIN_LATE_GROWTH = 0.7  # of the first half's growth, in the second half; with less, memory is levelling off
+_MAX_EARLIER_RISE = 1.25  # times the mean rise, before the series; with more, memory is levelling off
 
 _CATEGORIES = {
     "optimizer": "optimizer state",
@@ -44,15 +44,15 @@ def _rises(points: Sequence[_Point]) -> list[float]:
 def _is_steady(points: Sequence[_Point], earlier: Sequence[_Point]) -> bool:
     """Whether memory rises throughout ``points`` without levelling off. Caches and allocators do level off."""
     (first, low), (last, high) = points[0], points[-1]
-    if high - low <= _LEAST_BYTES or last - first < _LEAST_STEPS:
+    if high - low <= _MIN_BYTES or last - first < _MIN_STEPS:
         return False
     rises = _rises(points)
     half, mean = len(rises) // 2, (high - low) / len(rises)
     before = median_low(_rises([*earlier, points[0]]) or [0.0])  # a median, which one jump does not move
     return (
-        min(rises) >= _LEAST_RISE * mean
-        and sum(rises[-half:]) >= _LEAST_LATE_GROWTH * sum(rises[:half])
-        and before <= _MOST_EARLIER_RISE * mean
+        min(rises) >= _MIN_RISE * mean
+        and sum(rises[-half:]) >= _MIN_LATE_GROWTH * sum(rises[:half])
+        and before <= _MAX_EARLIER_RISE * mean
     )
 
 
@@ -77,7 +77,7 @@ class _Minima:
                 self._levels.append(deque(maxlen=_EARLIER_POINTS + _POINTS))
                 self._unpaired.append(None)
             self._levels[level].append(point)
-            if len(self._levels[level]) >= _POINTS and point[1] - self._levels[level][-_POINTS][1] > _LEAST_BYTES:
+            if len(self._levels[level]) >= _POINTS and point[1] - self._levels[level][-_POINTS][1] > _MIN_BYTES:
                 yield list(self._levels[level])
             unpaired = self._unpaired[level]
             self._unpaired[level] = point if unpaired is None else None

@@ -79,7 +79,7 @@ class NonFinite(Rule):
         if not watched and self.run.world_size == 1:
             hint = _NOT_WATCHED
         if skipped:
-            message += "; the loss scaler skipped the update, but a lower scale cannot mend a forward"
+            message += "; the loss scaler skipped the update, but a lower scale cannot fix a NaN in the forward pass"
         severity: Severity = "warning" if skipped else "error"
         self.alert(record.step, message, hint, severity=severity, layer=origin.layer, rank=rank)
 

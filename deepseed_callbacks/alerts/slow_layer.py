@@ -23,7 +23,7 @@ class SlowLayer(Rule):
     kind = "slow_layer"
 
     OVER_SIBLINGS = 2.5  # times the siblings' median; layers that do the same work differ by far less
-    LEAST_MS = 1.0  # of excess; less may be timing jitter
+    MIN_MS = 1.0  # of excess; less may be timing jitter
     OF_LAYERS = 0.05  # of all layers' time; a smaller excess hardly slows the step
     DEEP_STEPS = 3  # in a row, so that a chance delay is not reported
     OVER_NOISE = 2.0  # times the noise, which the excess must reach on each of those steps
@@ -49,7 +49,7 @@ class SlowLayer(Rule):
             return
         times_by_metric = {metric: record.layers.get(metric, {}) for metric in ("forward_ms", "backward_ms")}
         least_excess_ms = max(
-            self.LEAST_MS, self.OF_LAYERS * sum(sum(times.values()) for times in times_by_metric.values())
+            self.MIN_MS, self.OF_LAYERS * sum(sum(times.values()) for times in times_by_metric.values())
         )
         excess: dict[_Key, float] = {}
         slow: dict[_Key, tuple[float, float, int]] = {}

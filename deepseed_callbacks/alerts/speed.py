@@ -42,8 +42,8 @@ class DataBottleneck(Rule):
 
     WAIT_SHARE = 0.35  # of the step time; enough that a faster loader would clearly speed up the run
     BLOCKS = 3  # in a row, so that a passing delay is not reported
-    LEAST_MS = 5.0  # of wait per step; a shorter wait is not worth an alert, whatever its share
-    OBVIOUS_SHARE = 0.5  # of the step time; one block is enough if the median step waits this and twice LEAST_MS
+    MIN_MS = 5.0  # of wait per step; a shorter wait is not worth an alert, whatever its share
+    OBVIOUS_SHARE = 0.5  # of the step time; one block is enough if the median step waits this and twice MIN_MS
     GOOD_BLOCKS = 5  # in a row, to end an episode
 
     def __init__(self, run: RuleContext) -> None:
@@ -54,7 +54,7 @@ class DataBottleneck(Rule):
     def examine(self, record: Record, signals: SignalsByRank) -> None:
         if (block := self._blocks.add(record)) is None:
             return
-        if all(each.scalars["time/data_ms"] < self.LEAST_MS and not each.ranks for each in block):
+        if all(each.scalars["time/data_ms"] < self.MIN_MS and not each.ranks for each in block):
             self._episodes.begins(False)
             return
         times: dict[int, list[tuple[float, float]]] = {}  # rank → (wait, step time) of each step
@@ -90,10 +90,10 @@ class DataBottleneck(Rule):
         if len(kept) < _BLOCK // 2:
             return None
         wait_ms, step = (sum(column) / len(kept) for column in zip(*kept, strict=True))
-        if wait_ms < self.LEAST_MS or wait_ms < self.WAIT_SHARE * step:
+        if wait_ms < self.MIN_MS or wait_ms < self.WAIT_SHARE * step:
             return None
         middle_wait, middle_step = kept[len(kept) // 2]
-        return wait_ms, step, middle_wait >= max(self.OBVIOUS_SHARE * middle_step, 2 * self.LEAST_MS)
+        return wait_ms, step, middle_wait >= max(self.OBVIOUS_SHARE * middle_step, 2 * self.MIN_MS)
 
 
 class _MedianStep(NamedTuple):
@@ -128,7 +128,7 @@ class Slowdown(Rule):
     # The slowdown that must remain on a busy machine once the wait is taken out. Shared cores also run slower, which
     # the wait does not show.
     BUSY_FACTOR = 2.0
-    LEAST_MS = 2.0  # of extra time per step; less may be timing jitter
+    MIN_MS = 2.0  # of extra time per step; less may be timing jitter
     HISTORY = 64  # blocks in the baseline, spread evenly over the run so that a gradual slowdown shows
     GOOD_BLOCKS = 10  # in a row, to end an episode
 
@@ -178,7 +178,7 @@ class Slowdown(Rule):
 
     def _slowdown_factor(self, current: _MedianStep, baseline: _MedianStep) -> float:
         """How many times slower, beyond what more work explains. The work is squared, as attention's cost is."""
-        if current.step_ms - baseline.step_ms < self.LEAST_MS or not baseline.step_ms:
+        if current.step_ms - baseline.step_ms < self.MIN_MS or not baseline.step_ms:
             return 1.0
         work_ratio = max(current.work / baseline.work, 1.0) if current.work and baseline.work else 1.0
         return current.step_ms / baseline.step_ms / work_ratio**2

@@ -17,7 +17,7 @@ from .rule import Rule, RuleContext, SignalsByRank
 _SLOW_WORK = re.compile(r"save|evaluat|validat|predict|generate|compile|push_to_hub|upload")
 _INTERACTIVE_SHELLS = re.compile(r"ipykernel|IPython|_pyrepl")  # in file names
 _RUNS_CELL = ("run_code", "runcode")  # a shell with neither function on its stack is waiting for input
-_MOST_FRAMES = 12  # innermost stack frames quoted in the hint
+_MAX_FRAMES = 12  # innermost stack frames quoted in the hint
 
 
 class Stall(Rule):
@@ -30,7 +30,7 @@ class Stall(Rule):
     kind = "stall"
     reads = ("time/step_ms",)
 
-    LEAST_S = 30.0  # of silence; shorter pauses are common in healthy runs
+    MIN_S = 30.0  # of silence; shorter pauses are common in healthy runs
     OVER_STEP = 10.0  # times the longest recent step, so that long steps are no stall
     OVER_SILENCE = 2.0  # times the longest earlier silence that ended without an alert, so that regular pauses pass
     SLOW_WORK_S = 600.0  # allowed until a step time is known, and in evaluation, saving or compilation
@@ -64,7 +64,7 @@ class Stall(Rule):
             if at != self._silence[0]:
                 self._longest_silence_s = max(self._longest_silence_s, self._silence[1])
             self._silence = (at, now - at)
-            if now - at < self.LEAST_S or not self._raise_if_stalled(last_step, now - at):
+            if now - at < self.MIN_S or not self._raise_if_stalled(last_step, now - at):
                 return []
             self._stalled_after, self._next_record_at, self._silence = last_step, now, (at, 0.0)
         if now < self._next_record_at:
@@ -99,6 +99,6 @@ class Stall(Rule):
             f"{innermost.name} ({innermost.filename}:{innermost.lineno})",
             "In a loader, look for a dead worker or a hung disk. In a collective, another rank has died or taken a "
             "different path.\nThe training thread's stack:\n"
-            + "".join(traceback.format_list(stack[-_MOST_FRAMES:])).rstrip(),
+            + "".join(traceback.format_list(stack[-_MAX_FRAMES:])).rstrip(),
         )
         return True

@@ -35,7 +35,7 @@ class Straggler(Rule):
     WINDOW = 20  # recent steps that are judged together
     LATE_STEPS = 18  # of those, with the same rank late; ranks that take turns to be slow are no stragglers
     LATE_SHARE = 0.25  # of the step time; a smaller delay may be ordinary imbalance between batches
-    LEAST_MS = 5.0  # of delay; less may be timing jitter
+    MIN_MS = 5.0  # of delay; less may be timing jitter
     GOOD_STEPS = 5 * WINDOW  # in a row without that rank being late, to end an episode
 
     def __init__(self, run: RuleContext) -> None:
@@ -48,7 +48,7 @@ class Straggler(Rule):
         if not step_times or len(step_times) < 2:
             return
         step_ms = max(step_times.values())
-        least_ms = max(self.LATE_SHARE * step_ms, self.LEAST_MS)
+        least_ms = max(self.LATE_SHARE * step_ms, self.MIN_MS)
         delay = next((_Delay(rank, late, step_ms) for rank, late in _lateness(record.ranks) if late >= least_ms), None)
         self._delays.append(delay)
         if delay is None:

@@ -9,7 +9,7 @@ from typing import Any
 
 log = logging.getLogger("deepseed_callbacks")
 
-_MOST_TOPICS = 1000  # warnings in one run, which bounds memory when every message differs
+_MAX_TOPICS = 1000  # warnings in one run, which bounds memory when every message differs
 
 
 class Guard:
@@ -59,7 +59,7 @@ class Guard:
         """Log a warning once for each topic, which defaults to the message. Any thread may call this."""
         topic = topic or message
         with self._lock:
-            if self._quiet or topic in self._warned or len(self._warned) >= _MOST_TOPICS:
+            if self._quiet or topic in self._warned or len(self._warned) >= _MAX_TOPICS:
                 return
             self._warned.add(topic)
         log.warning("DeepSeed: %s", message)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-_MOST_LISTED = 12  # choices; a longer list would bury the suggestion
+_MAX_LISTED = 12  # choices; a longer list would bury the suggestion
 
 
 def suggest(given: str, choices: Iterable[str]) -> str:
@@ -14,5 +14,5 @@ def suggest(given: str, choices: Iterable[str]) -> str:
     if not by_lower:
         return "There is nothing to choose from."
     nearest = by_lower[get_close_matches(given.lower(), by_lower, n=1, cutoff=0)[0]]
-    listing = f" The choices are {', '.join(by_lower.values())}." if 1 < len(by_lower) <= _MOST_LISTED else ""
+    listing = f" The choices are {', '.join(by_lower.values())}." if 1 < len(by_lower) <= _MAX_LISTED else ""
     return f"Did you mean {nearest!r}?{listing}"

@@ -16,7 +16,7 @@ from .overhead import OverheadController
 from .pending_steps import PendingSteps
 from .probe_runner import ProbeRunner
 
-MOST_ERROR_CHARACTERS = 2000
+MAX_ERROR_CHARACTERS = 2000
 
 
 class StepFinalizer:
@@ -57,7 +57,7 @@ class StepFinalizer:
         """Tell the alert rules, once, of an exception that a step raised. This does not wait for the device."""
         if id(error) != self._reported_error_id:
             self._reported_error_id = id(error)
-            signals = Signals(error=StepError(type(error).__name__, str(error)[:MOST_ERROR_CHARACTERS]))
+            signals = Signals(error=StepError(type(error).__name__, str(error)[:MAX_ERROR_CHARACTERS]))
             clock = self._context.machine.clock()
             self._worker.submit(RankMetrics(step_number, time.time(), clock, trained=False, signals=signals))
 

@@ -11,7 +11,7 @@ from ..instrument.step import Cadence
 
 # Shares of the budget.
 _TIMED_SHARE = 0.8  # what we plan to use, since some cost cannot be timed, such as the caches that we disturb
-_LEAST_SHARE = 0.25  # what sampled and deep steps get, even if the work of every step takes the whole budget
+_MIN_SHARE = 0.25  # what sampled and deep steps get, even if the work of every step takes the whole budget
 _OPTIONAL_SHARE = 0.25  # the most for optional work that a probe would like to do on every step
 
 _REPLAN_STEPS = 16
@@ -21,7 +21,7 @@ _BURST_STEPS = 4
 _SLOWER = 1.5  # times the typical step
 _SLOWER_STEPS = 6  # in a row, to start a burst
 _INTERVALS_PER_BURST = 32  # which keeps the bursts to an eighth of the deep steps
-_MOST_SAVED_BURSTS = 2.0
+_MAX_SAVED_BURSTS = 2.0
 
 
 def _interval(extra_s: float, spare_s: float) -> int:
@@ -50,7 +50,7 @@ class OverheadController:
         self._steps = 0
         self._cost_s = self._background_s = self._trained_s = 0.0  # totals
         self._slower_steps = 0
-        self._bursts_allowed = _MOST_SAVED_BURSTS
+        self._bursts_allowed = _MAX_SAVED_BURSTS
         self._burst_end = 0  # the first index after the current burst
         self._next_index = 0  # the first that has no cadence yet. On a GPU this runs ahead of the finished steps.
 
@@ -74,7 +74,7 @@ class OverheadController:
         self._recent_step_s.append(step_s)
         self._recent_cost_s[cadence].append(cost_s)
         earned = 1 / (_INTERVALS_PER_BURST * self._deep_interval)
-        self._bursts_allowed = min(self._bursts_allowed + earned, _MOST_SAVED_BURSTS)
+        self._bursts_allowed = min(self._bursts_allowed + earned, _MAX_SAVED_BURSTS)
         if cadence is Cadence.DEEP or self._steps % _REPLAN_STEPS == 0:
             self._choose_intervals()
         if cadence is not Cadence.DEEP:
@@ -97,10 +97,10 @@ class OverheadController:
 
     def _choose_intervals(self) -> None:
         self.typical_step_s = median_low(self._recent_step_s)
-        allowed_s = self._budget * self.typical_step_s  # like all that follow, for one step
+        allowed_s = self._budget * self.typical_step_s  # all these times are seconds per step
         if allowed_s <= 0:
             return
-        least_s = allowed_s * _LEAST_SHARE
+        least_s = allowed_s * _MIN_SHARE
         allowed_s -= self._background_s / self._steps
         deep_s, sampled_s = self._typical_cost_s(Cadence.DEEP), self._typical_cost_s(Cadence.SAMPLED)
         if allowed_s - sampled_s >= least_s:

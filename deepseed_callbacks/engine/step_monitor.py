@@ -37,7 +37,7 @@ from ..torch_utils.devices import Machine, TimingEvent
 from ..torch_utils.hooks import call_uncompiled
 from ..torch_utils.patching import MethodPatcher
 from .describe import FrameworkInfo, describe_hardware, describe_model, describe_run
-from .finalizer import MOST_ERROR_CHARACTERS, StepFinalizer
+from .finalizer import MAX_ERROR_CHARACTERS, StepFinalizer
 from .overhead import OverheadController
 from .planner_config import PlannerConfigRecorder
 from .post_run import PostRunLogger
@@ -48,13 +48,13 @@ _FLUSH_WAIT_S = 2.0  # in `flush`, once for the device and once for the run log
 
 
 class StepMonitor:
-    """Follows one run of one model. Every step, under every framework, goes through the same events:
+    """Follows one run of one model. Under every framework, a step goes through these events:
 
         (forward_begin, forward_end, backward_begin, backward_end, micro_batch_end) for each micro-batch,
         gradients_ready, update_begin, update_end, step_end
 
     Each event moves the step's timeline to the right phase, and is passed on to the probes that are due. Adapters call
-    the events through `dispatch`. They may read the public attributes, but only this class writes them.
+    the events through `run_event`. They may read the public attributes, but only this class writes them.
     """
 
     step: Step  # the step that is running, or about to
@@ -103,13 +103,14 @@ class StepMonitor:
         self._in_event = self._hooks_attached = False
         self._host_cost_s = 0.0  # our time on the training thread that no step has been charged with yet
         self._gap_phase = DATA  # what the time between two micro-batches counts as
-        self._micro_batch: Batch | None = None
+        self._micro_batch: Batch | None = None  # the inputs of the latest forward, until the micro-batch ends
+        self._repeats_forward = False  # whether any micro-batch has had several training forwards
         self._begin_step(None)
         for message in misspelt_variables():
             guard.warn(message)
         self._probes.create_probes()
         self._probes.select_for(self.step)
-        layout.patch_methods(self.patcher, self.dispatch)
+        layout.patch_methods(self.patcher, self.run_event)
         self._worker.start()
         shutdown.register(self, self._worker)
         weakref.finalize(self, self._worker.monitor_was_collected).atexit = False
@@ -168,7 +169,7 @@ class StepMonitor:
 
     # Running events.
 
-    def dispatch(self, event: Callable[..., object], *args: Any) -> None:
+    def run_event(self, event: Callable[..., object], *args: Any) -> None:
         """Call ``event(*args)`` guarded, timed as overhead, and unseen by a compiler. It raises only if strict."""
         if is_compiling():
             return
@@ -178,7 +179,7 @@ class StepMonitor:
             self._run_guarded(event, *args)
 
     def _run_guarded(self, event: Callable[..., object], *args: Any) -> None:
-        if self.closed or self._in_event:  # a function mode of ours also sees the torch calls that an event makes
+        if self.closed or self._in_event:  # our `TorchFunctionMode` must not re-enter on an event's own torch calls
             return
         clock, device = self._machine.clock, self._state.device
         self._in_event, started = True, clock()
@@ -193,11 +194,11 @@ class StepMonitor:
             self._host_cost_s += now - started
 
     def _callback(self, probe: Probe, method: Callable[..., object]) -> Callable[..., None]:
-        return partial(self.dispatch, self._probes.call, probe, method)
+        return partial(self.run_event, self._probes.call, probe, method)
 
     # The events of a step, in order.
 
-    def gap_begin(self, phase: str) -> None:
+    def between_batches_begin(self, phase: str) -> None:
         """For an adapter that sees the data being fetched. Otherwise all time between micro-batches is data time."""
         self._gap_phase = OTHER
         self.timeline.enter(phase)
@@ -217,6 +218,10 @@ class StepMonitor:
             self.timeline.mark_unreliable()
         if not self.steps_taken:
             self._update_device()
+        if self._micro_batch is not None:
+            self._repeats_forward = True
+            if self.timeline.backward_is_untimed:  # this may be a retry after a backward that raised unseen
+                self.timeline.mark_unreliable()
         self.step_has_started = self.forward_seen = True
         self.timeline.enter(OTHER if step.deep else FORWARD)  # attaching hooks is too slow to count as forward
         self.attach_hooks()
@@ -248,12 +253,13 @@ class StepMonitor:
     def request_backward_events(self) -> bool:
         """For an adapter that must add hooks to see a backward: whether this step needs the backward events.
 
-        A step needs none if it is not sampled and no probe listens. It is then not split into phases.
+        A step needs none if it is not sampled, no probe listens, and the job runs one forward for each micro-batch.
+        It is then not split into phases.
         """
-        listeners = self._probes.listeners
-        if self.step.cadence >= Cadence.SAMPLED or listeners("backward_end") or listeners("gradients_ready"):
+        has_listeners = self._probes.listeners("backward_end") or self._probes.listeners("gradients_ready")
+        if self.step.cadence >= Cadence.SAMPLED or has_listeners or self._repeats_forward:
             return True
-        self.timeline.mark_backward_sampled_out()
+        self.timeline.mark_backward_untimed()
         return False
 
     def backward_begin(self) -> None:
@@ -345,17 +351,17 @@ class StepMonitor:
     def idle_begin(self) -> None:
         """An evaluation or a save begins now."""
         self.timeline.split()
-        self.idle_seen()
+        self.idle_detected()
 
-    def idle_seen(self) -> None:
+    def idle_detected(self) -> None:
         """An evaluation or a save is running. If its start was not reported, the whole current gap counts as idle."""
         self._remove_hooks()
-        self.timeline.turn_idle()
+        self.timeline.relabel_as_idle()
         self._finalizer.poll()
 
     def idle_end(self) -> None:
         """An evaluation or a save has ended, and training time starts again now."""
-        self.idle_seen()
+        self.idle_detected()
         self.timeline.end_idle()
 
     def log(self, metrics: Mapping[str, Any]) -> None:
@@ -398,7 +404,7 @@ class StepMonitor:
                 self.guard.attempt("recording the error", self.report_error, error)
         finally:
             if error is not None:
-                self._metadata.set("error", f"{type(error).__name__}: {error}"[:MOST_ERROR_CHARACTERS])
+                self._metadata.set("error", f"{type(error).__name__}: {error}"[:MAX_ERROR_CHARACTERS])
             self._metadata.set("state", "finished" if error is None else "failed")
             self._worker.finish(deadline)
             self._worker.wait()
@@ -421,7 +427,7 @@ class StepMonitor:
 
     def _finalize_pending_steps(self) -> None:
         """Called when the user ends a tracker's run, since no later event may come to poll for the last steps."""
-        self.dispatch(self._finalizer.wait_for_device, _FLUSH_WAIT_S)
+        self.run_event(self._finalizer.wait_for_device, _FLUSH_WAIT_S)
 
     def _update_device(self) -> None:
         """Follow a model that was moved to another device between `watch` and its first step."""

@@ -107,9 +107,9 @@ class Adapter:
         self._post_run, self.monitor, self._deepspeed = post_run, None, None
 
     def event(self, work: Callable[..., object], *args: Any) -> None:
-        """Call ``work(monitor, *args)`` through `StepMonitor.dispatch`, if a run is open."""
+        """Call ``work(monitor, *args)`` through `StepMonitor.run_event`, if a run is open."""
         if self.monitor is not None:
-            self.monitor.dispatch(work, self.monitor, *args)
+            self.monitor.run_event(work, self.monitor, *args)
 
     def handle_alerts(self) -> None:
         """Do what ``on_alert`` asks, at a step's end. This is outside the guard, since stopping must get through."""
@@ -139,7 +139,7 @@ class Adapter:
         try:
             return method(*args, **kwargs)
         finally:
-            self.event(StepMonitor.idle_end if was_training else StepMonitor.idle_seen)
+            self.event(StepMonitor.idle_end if was_training else StepMonitor.idle_detected)
 
     def close_on_error(self, method: Any, *args: Any, **kwargs: Any) -> Any:
         """A `MethodPatcher` wrapper for a framework that does not tell its callbacks when training raises."""

@@ -32,13 +32,13 @@ class DeepSpeedEvents:
         return cls(monitor, model, on_update) if is_a(model, "DeepSpeedEngine") else None
 
     def _backward(self, backward: Any, *args: Any, **kwargs: Any) -> Any:
-        self._monitor.dispatch(self._monitor.backward_begin)
+        self._monitor.run_event(self._monitor.backward_begin)
         self.in_backward = True
         try:
             result = backward(*args, **kwargs)
         finally:
             self.in_backward = False
-        self._monitor.dispatch(self._monitor.backward_end)
+        self._monitor.run_event(self._monitor.backward_end)
         return result
 
     def _step(self, step: Any, *args: Any, **kwargs: Any) -> Any:
@@ -46,9 +46,9 @@ class DeepSpeedEvents:
         return self._update(step, *args, **kwargs) if updates else step(*args, **kwargs)
 
     def _update(self, update: Any, *args: Any, **kwargs: Any) -> Any:
-        self._monitor.dispatch(self._before_update)
+        self._monitor.run_event(self._before_update)
         result = update(*args, **kwargs)
-        self._monitor.dispatch(self._after_update)
+        self._monitor.run_event(self._after_update)
         return result
 
     def _before_update(self) -> None:

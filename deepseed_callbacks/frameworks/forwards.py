@@ -43,7 +43,7 @@ class ForwardDetector:
             if compiles_itself(module):  # its hooks would be compiled with it
                 monitor.patcher.wrap(module, COMPILED_CALL, partial(self._around_compiled_call, module))
             else:
-                before, after = (partial(monitor.dispatch, event, module) for event in (self._before, self._after))
+                before, after = (partial(monitor.run_event, event, module) for event in (self._before, self._after))
                 hooks = ForwardHooks(module, before, after)
                 hooks.attach()
                 monitor.on_close(hooks.detach)
@@ -58,12 +58,12 @@ class ForwardDetector:
             self._trains_in_eval_mode = True  # what looked like evaluation has just trained the model
 
     def _around_compiled_call(self, module: nn.Module, call: Any, *args: Any, **kwargs: Any) -> Any:
-        self._monitor.dispatch(self._before, module, args, kwargs)
+        self._monitor.run_event(self._before, module, args, kwargs)
         output = None
         try:
             output = call(*args, **kwargs)
         finally:
-            self._monitor.dispatch(self._after, module, output)
+            self._monitor.run_event(self._after, module, output)
         return output
 
     def _before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -71,7 +71,7 @@ class ForwardDetector:
         if in_backward() or self.running not in (None, module):
             return
         self.running, self._outer_error_id = module, id(sys.exc_info()[1])
-        if self._backward.take_unfinished():
+        if self._backward.pop_backward_failed():
             monitor.micro_batch_failed()
         training_mode = unwrap_model(module).training
         if torch.is_grad_enabled() and (training_mode or self._trains_in_eval_mode):
@@ -82,7 +82,7 @@ class ForwardDetector:
             monitor.extra_forward_begin()
         else:
             self.evaluating = True
-            monitor.idle_seen()
+            monitor.idle_detected()
 
     def _repeats_no_grad_forward(self, step: int) -> bool:
         """Note a no-grad forward in training mode, and return whether the previous step had one too."""

@@ -94,7 +94,7 @@ class _LightningRun(Adapter):
                 (optimizer.register_step_pre_hook, StepMonitor.update_begin),
                 (optimizer.register_step_post_hook, StepMonitor.update_end),
             ):
-                hook = Hook(optimizer, partial(monitor.dispatch, self._on_unwrapped_update, event, monitor, index))
+                hook = Hook(optimizer, partial(monitor.run_event, self._on_unwrapped_update, event, monitor, index))
                 monitor.on_close(register(hook).remove)
 
     def _on_submodule_forward(self, monitor: StepMonitor, args: Any, kwargs: Any) -> None:
@@ -242,7 +242,7 @@ class DeepSeedLightningCallback(_Callback):
 
     def on_validation_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
         """After each validation batch, which shows the stall alert that the job is alive."""
-        self._run.event(StepMonitor.idle_seen)
+        self._run.event(StepMonitor.idle_detected)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         """After each validation loop. Records its metrics, except the sanity check's."""

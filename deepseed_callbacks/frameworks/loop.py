@@ -27,7 +27,7 @@ from .forwards import ForwardDetector
 from .frames import find_on_call_stack
 
 _WARN_AFTER_MICRO_BATCHES = 1024  # without a step, beyond twice as many as any step has had
-_MOST_MICRO_BATCHES = 20_000  # in one step, after which the run is closed, since the step's buffers would keep growing
+_MAX_MICRO_BATCHES = 20_000  # in one step, after which the run is closed, since the step's buffers would keep growing
 
 
 class LoopAdapter(Adapter):
@@ -64,7 +64,7 @@ class LoopAdapter(Adapter):
             monitor.patcher.wrap(accelerator, "save_state", self.count_as_idle)
         self._hook_model(monitor, model)
         for index, optimizer in enumerate(() if self._deepspeed else monitor.layout.optimizers):
-            before = Hook(optimizer, partial(monitor.dispatch, self._before_update, monitor, index))
+            before = Hook(optimizer, partial(monitor.run_event, self._before_update, monitor, index))
             after = Hook(optimizer, partial(self._after_update, monitor, index))
             monitor.on_close(optimizer.register_step_pre_hook(before).remove)
             monitor.on_close(optimizer.register_step_post_hook(after).remove)
@@ -82,7 +82,7 @@ class LoopAdapter(Adapter):
     def _on_state_dict(self, monitor: StepMonitor) -> None:
         """A checkpoint is being saved. Nothing will say when it is done, so the whole gap counts as idle."""
         if self._forwards.running is None and not in_backward():
-            monitor.idle_seen()
+            monitor.idle_detected()
 
     def _before_update(self, monitor: StepMonitor, index: int, args: Any, kwargs: Any) -> None:
         if (
@@ -95,7 +95,7 @@ class LoopAdapter(Adapter):
 
     def _after_update(self, monitor: StepMonitor, index: int, args: Any, kwargs: Any) -> None:
         self._stepped.add(index)
-        monitor.dispatch(monitor.update_end, index)
+        monitor.run_event(monitor.update_end, index)
 
     def step(self, loss: Any, samples: Any, tokens: Any, updated: bool | None) -> None:
         """End a micro-batch. The arguments are those of `Monitor.step`."""
@@ -108,8 +108,8 @@ class LoopAdapter(Adapter):
     def _step(self, loss: Any, samples: Any, tokens: Any, updated: bool | None) -> None:
         if (monitor := self.monitor) is None:
             return
-        monitor.dispatch(self._end_micro_batch, monitor, MicroBatchResult(loss, samples, tokens), updated)
-        if self._micro_batches > _MOST_MICRO_BATCHES:
+        monitor.run_event(self._end_micro_batch, monitor, MicroBatchResult(loss, samples, tokens), updated)
+        if self._micro_batches > _MAX_MICRO_BATCHES:
             self.close()
         if not monitor.step_has_started:
             self.handle_alerts()
@@ -128,7 +128,7 @@ class LoopAdapter(Adapter):
         if updated:
             self._stepped.clear()
             self._micro_batches, self._most_micro_batches = 0, max(self._most_micro_batches, self._micro_batches)
-            self._backward.unhook_parameters()
+            self._backward.step_end()
             monitor.step_end()
         elif self._micro_batches > _WARN_AFTER_MICRO_BATCHES + 2 * self._most_micro_batches:
             self._warn_if_no_step(monitor)
@@ -143,7 +143,7 @@ class LoopAdapter(Adapter):
         )
 
     def _prepare_micro_batch(self, monitor: StepMonitor) -> None:
-        if monitor.step.deep:
+        if monitor.step.deep and not monitor.step_has_started:
             self._backward.hook_parameters()
         if not self._forwards.training_seen:  # the loop may call the layers without the model
             monitor.attach_hooks()

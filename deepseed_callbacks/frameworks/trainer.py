@@ -93,11 +93,11 @@ class _TrainerRun(Adapter):
         if self._deepspeed is None:
             patcher.wrap(accelerator, "clip_grad_norm_", self._clip_grad_norm)
         self.save_state(state)
-        self.event(StepMonitor.gap_begin, OTHER)
+        self.event(StepMonitor.between_batches_begin, OTHER)
 
     def _get_batch_samples(self, fetch: Any, *args: Any, **kwargs: Any) -> Any:
         """Wraps `Trainer.get_batch_samples`, which fetches all of a step's micro-batches."""
-        self.event(StepMonitor.gap_begin, DATA)
+        self.event(StepMonitor.between_batches_begin, DATA)
         return fetch(*args, **kwargs)
 
     def _training_step(self, accelerator: Any, step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -114,7 +114,7 @@ class _TrainerRun(Adapter):
     def _end_micro_batch(self, monitor: StepMonitor, loss: Any, accelerator: Any) -> None:
         if accelerator.sync_gradients and not self._gradients_reported:  # a subclass has run the backward its own way
             monitor.gradients_ready()
-        monitor.micro_batch_end(MicroBatchResult(loss, loss_is_share=True), last=False)
+        monitor.micro_batch_end(MicroBatchResult(loss, loss_is_predivided=True), last=False)
 
     def _backward(self, accelerator: Any, backward: Any, loss: Any, **kwargs: Any) -> Any:
         """Wraps `Accelerator.backward`. Inside a training step, its call also marks the end of the forward."""
@@ -181,7 +181,7 @@ class DeepSeedCallback(TrainerCallback):
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """Before an epoch's first batch is fetched."""
-        self._run.event(StepMonitor.gap_begin, DATA)  # the loader's workers start now
+        self._run.event(StepMonitor.between_batches_begin, DATA)  # the loader's workers start now
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """After clipping, just before the optimizer's step."""
@@ -204,7 +204,7 @@ class DeepSeedCallback(TrainerCallback):
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """After each evaluation or prediction batch. The Trainer has no event for their start."""
-        self._run.event(StepMonitor.idle_seen)
+        self._run.event(StepMonitor.idle_detected)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any) -> None:
         """After an evaluation. If no run has begun yet, its metrics are kept for `on_train_begin`."""

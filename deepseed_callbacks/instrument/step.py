@@ -20,7 +20,7 @@ class Cadence(IntEnum):
 
     EVERY_STEP = 0
     SAMPLED = 1  # every step where the overhead budget allows, and otherwise at an interval
-    DEEP = 2  # at the interval of the ``every`` option
+    DEEP = 2  # every ``every`` steps, or under "auto" as the budget allows
 
 
 class DeferredValue:

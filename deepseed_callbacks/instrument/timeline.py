@@ -9,7 +9,7 @@ IDLE = "idle"  # evaluation and checkpoint saving, which are not training time
 _KEYS = {phase: f"time/{phase}_ms" for phase in (DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER)}
 TIME_KEYS = ("time/step_ms", *_KEYS.values())
 
-_MOST_EVENTS = 20_000  # reached only when forwards go on and no step ever ends
+_MAX_EVENTS = 20_000  # reached only when forwards go on and no step ever ends
 
 
 class Timeline:
@@ -21,7 +21,7 @@ class Timeline:
         self.was_idle = False
         self._phase_before_idle = phase
         self._is_reliable = True
-        self._backward_is_sampled_out = False
+        self.backward_is_untimed = False
         self._starts: list[tuple[str, TimingEvent]] = [(phase, start)]  # each phase, and the event that began it
 
     @property
@@ -32,7 +32,7 @@ class Timeline:
         """Begin a phase now."""
         if phase == self.phase:
             return
-        if len(self._starts) >= _MOST_EVENTS:
+        if len(self._starts) >= _MAX_EVENTS:
             self.mark_unreliable()
             del self._starts[1:]
         self.phase = phase
@@ -51,19 +51,22 @@ class Timeline:
         """Some training time cannot be told from idle time, so the step gets no total."""
         self._is_reliable = False
 
-    def mark_backward_sampled_out(self) -> None:
+    def mark_backward_untimed(self) -> None:
         """Nothing will report this step's backward, so its time lies in an "other" interval."""
-        self._backward_is_sampled_out = True
+        self.backward_is_untimed = True
 
-    def turn_idle(self) -> None:
+    def relabel_as_idle(self) -> None:
         """The current gap between phases, from its start, turns out to be evaluation or saving."""
-        if self.phase == OTHER and self._backward_is_sampled_out:
+        if self.backward_is_untimed and self.phase == OTHER and self._last_busy_phase() == FORWARD:
             self.mark_unreliable()  # the gap may hold the backward
         if self.phase in (DATA, OTHER):
             self._phase_before_idle, start = self._starts.pop()
             self.was_idle, self.phase = True, IDLE
             if not self._starts or self._starts[-1][0] != IDLE:
                 self._starts.append((IDLE, start))
+
+    def _last_busy_phase(self) -> str | None:
+        return next((phase for phase, _ in reversed(self._starts) if phase not in (OTHER, IDLE)), None)
 
     def end_idle(self) -> None:
         if self.phase == IDLE:
@@ -94,7 +97,7 @@ class Timeline:
             ms.pop(_KEYS[DATA], None)
         if not self.device.times_phases:
             ms = {}
-        elif self._backward_is_sampled_out:
+        elif self.backward_is_untimed:
             ms = {key: value for key, value in ms.items() if key == _KEYS[DATA]}
         elif not (_KEYS[FORWARD] in ms and _KEYS[BACKWARD] in ms and _KEYS[OPTIMIZER] in ms):
             ms.pop(_KEYS[OTHER], None)
@@ -105,6 +108,6 @@ class Timeline:
             return f"Phases are not timed on {self.device.torch_device.type} devices."
         if not self._is_reliable:
             return "On some steps the wait for data could not be told from saving a checkpoint, or a batch failed."
-        if self._backward_is_sampled_out:
+        if self.backward_is_untimed:
             return "Steps are short, so to save time only some are split into phases. A fixed every= splits them all."
         return "On some steps this phase was not seen: the model was not called as model(...), or the step is compiled."

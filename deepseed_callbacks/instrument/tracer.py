@@ -24,7 +24,7 @@ _NOT_CALLED = (
     "No layer ran where it could be hooked. That is so inside torch.compile, and in nn.DataParallel's replicas."
 )
 
-_MOST_CALLS = 200_000  # reached only when forwards go on and no step ever ends
+_MAX_CALLS = 200_000  # reached only when forwards go on and no step ever ends
 
 
 def takes_fast_path(module: nn.Module) -> bool:
@@ -112,7 +112,7 @@ class LayerTracer:
     def _before(self, layer: Layer, args: Any, kwargs: Any) -> None:
         replay, grad_enabled = in_backward(), torch.is_grad_enabled()
         evaluating = self._first_node is None and not grad_enabled and not replay
-        if self._step is None or evaluating or self._call_count > _MOST_CALLS:
+        if self._step is None or evaluating or self._call_count > _MAX_CALLS:
             self._open_calls.append(None)
             return
         self._call_count += 1

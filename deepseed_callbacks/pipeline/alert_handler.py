@@ -10,7 +10,7 @@ from ..core.schema import Alert, TrainingStopped
 
 _log = logging.getLogger("deepseed_callbacks.alerts")
 
-_MOST_PENDING = 1000  # alerts; the oldest are dropped if the training thread does not collect them
+_MAX_PENDING = 1000  # alerts; the oldest are dropped if the training thread does not collect them
 
 
 class AlertHandler:
@@ -18,7 +18,7 @@ class AlertHandler:
 
     def __init__(self, on_alert: str | Callable[[Alert], object]) -> None:
         self._on_alert = on_alert
-        self._pending: deque[Alert] = deque(maxlen=_MOST_PENDING)
+        self._pending: deque[Alert] = deque(maxlen=_MAX_PENDING)
         self.takes_action = on_alert != "warn"  # whether alerts can stop training or call the user's function
 
     def offer(self, alert: Alert, announce: bool) -> None:

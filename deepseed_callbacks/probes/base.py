@@ -21,13 +21,14 @@ class MicroBatchResult:
     loss: Any = None
     samples: Any = None
     tokens: Any = None
-    loss_is_share: bool = False  # already divided, so that the step's loss is the sum over its micro-batches
+    loss_is_predivided: bool = False  # already divided, so that the step's loss is the sum over its micro-batches
 
 
 class Probe:
     """One measurement. A probe overrides the events that it needs, and is turned off at its first exception.
 
-    Events come in the order in which they are listed here, and only on steps that the probe's `cadence` selects. They
+    Events come in the order in which they are listed here, and only on steps that the probe's `cadence` selects. With
+    an optimizer's closure, `update_begin` comes before the forward, and again after each backward. Events
     run on the training thread, except that on a GPU autograd's own thread sends those that come during a backward.
     A probe never reads a tensor's values: it calls `Step.copy_to_host`, and reads them in a finisher.
     """
@@ -44,7 +45,7 @@ class Probe:
         """Call ``finish(metrics)`` on the training thread, once the step's deferred values and spans can be read."""
         step.finishers.append((self, finish))
 
-    def when_complete(self, step: Step, finish: Finisher) -> None:
+    def after_other_finishers(self, step: Step, finish: Finisher) -> None:
         """Like `when_readable`, but after every probe's `when_readable`, for a finisher that reads others' metrics."""
         step.late_finishers.append((self, finish))
 
@@ -72,7 +73,10 @@ class Probe:
         """When a forward or replay has made autograd nodes that have not yet run. Only on deep steps."""
 
     def forward_end(self, step: Step, output: Any) -> None:
-        """After each training forward. ``output`` is the model's, or the loss where the framework computes that."""
+        """After each training forward, and after one without gradients, such as a target network's.
+
+        ``output`` is the model's, or the loss where the framework computes that.
+        """
 
     def backward_end(self, step: Step) -> None:
         """After each backward pass."""

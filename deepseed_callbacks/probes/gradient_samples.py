@@ -18,24 +18,27 @@ _LARGEST_SAMPLE = 1 << 16  # elements
 _WARM_UP_STEPS = 10
 _OVER_PEAK = 30.0  # times the recent peak, for a surge
 _OVER_START = 3.0  # times the size after the warm-up too, since a converged model has tiny gradients on most batches
-_PEAK_DECAY = 0.99  # for each step
+_PEAK_DECAY = 0.99  # for each step that is observed
 
 Norms = Callable[[], dict[str, float]]  # a finisher calls it to get a norm for each layer
 _DeviceNorms = list[tuple[list[str], Tensor]]  # for each device and dtype: the layers, and their norms
 
 
 class GradientSamples:
-    """Reads the smallest trainable parameter of each layer. There are none where parameters are sharded."""
+    """Reads each layer's smallest parameter among those that an optimizer updates, and so also clears.
+
+    A layer has no sample if even that one is large, and none has where parameters are sharded.
+    """
 
     def __init__(self, layout: Layout) -> None:
         self._parameters: dict[str, Tensor] = {}
-        for parameter in layout.model.parameters() if layout.holds_whole_tensors else ():
+        for parameter in layout.gradient_leaves() if layout.holds_whole_tensors else ():
             layer = layout.layers.owner(parameter)
-            if layer and parameter.requires_grad and not torch.nn.parameter.is_lazy(parameter):
+            if layer:
                 limit = self._parameters[layer].numel() - 1 if layer in self._parameters else _LARGEST_SAMPLE
                 if parameter.is_floating_point() and 0 < parameter.numel() <= limit:
                     self._parameters[layer] = parameter
-        self.any = bool(self._parameters)
+        self.has_parameters = bool(self._parameters)
         self._latest: _DeviceNorms = []
 
     def read_gradients(self) -> None:

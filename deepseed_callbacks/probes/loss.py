@@ -24,7 +24,7 @@ class Loss(Probe):
     """Records the step's loss as a weighted mean over its micro-batches.
 
     Each micro-batch's loss is weighted by the count that it is a mean over: labels, tokens or samples. Losses that the
-    framework has already divided (`MicroBatchResult.loss_is_share`) are summed instead.
+    framework has already divided (`MicroBatchResult.loss_is_predivided`) are summed instead.
     """
 
     name = "loss"
@@ -81,7 +81,7 @@ class Loss(Probe):
     def micro_batch_end(self, step: Step, result: MicroBatchResult, last: bool) -> None:
         if result.loss is not None:
             only_loss = last and not self._losses and self.context.layout.world_size == 1
-            needs_weight = not (result.loss_is_share or only_loss)
+            needs_weight = not (result.loss_is_predivided or only_loss)
             self._losses.append((step.read_later(result.loss), self._weight(step, result) if needs_weight else None))
             self._has_needed_weight |= needs_weight
             self._count_labels_early = self._has_needed_weight

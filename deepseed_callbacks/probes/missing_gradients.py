@@ -103,7 +103,7 @@ class MissingGradients(Probe):
             self._update_suspects(metrics, layers, squares, called_layers if step.deep else None)
 
         if readings:
-            self.when_complete(step, finish)
+            self.after_other_finishers(step, finish)
 
     def _update_suspects(
         self, metrics: RankMetrics, layers: dict[str, str], squares: dict[str, float], called_layers: set[str] | None

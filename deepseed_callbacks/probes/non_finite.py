@@ -1,4 +1,6 @@
-"""Finds where a NaN or an infinity first appears. One step later every weight has it, so every step is watched."""
+"""Finds where a NaN or an infinity first appears. One step later every weight has it, so this watches every step
+unless steps are very short.
+"""
 
 from __future__ import annotations
 
@@ -44,7 +46,7 @@ class NonFiniteTracker(Probe):
         self._hooks_all_gradients = True
         self._hooks_first_gradient = False
         self._steps_watched = self._last_step_watched = 0
-        self._weights: Norms | None = None  # as the step began, if the step before it was not watched
+        self._weights: Norms | None = None  # at the step's start; taken only after a step that was not watched
         self._loss_is_given = False
         self._on_gradient = self.callback(self._add_gradient)
         self._hooks = OutputHooks(context.layers, self.callback(self._add_output))
@@ -65,12 +67,12 @@ class NonFiniteTracker(Probe):
 
     def _add_output(self, layer: str, output: Any) -> None:
         evaluating = self.context.state.batch is None and not torch.is_grad_enabled()
-        if evaluating or (total := output_sum(output)) is None:
+        if evaluating or self._hooks.paused or (total := output_sum(output)) is None:
             return
         if not in_backward():
             self._outputs.add(layer, total)
-        follows = self._hooks_all_gradients or self._hooks_first_gradient
-        if follows and hook_gradient(output, partial(self._on_gradient, layer)):
+        hook_this_gradient = self._hooks_all_gradients or self._hooks_first_gradient
+        if hook_this_gradient and hook_gradient(output, partial(self._on_gradient, layer)):
             self._hooks_first_gradient = False
 
     def _add_gradient(self, layer: str, gradient: torch.Tensor | None) -> None:
@@ -96,8 +98,8 @@ class NonFiniteTracker(Probe):
         def finish(metrics: RankMetrics) -> None:
             self._loss_is_given = "loss" in metrics.sums
             samples, skipped = read_samples(), _update_skipped(metrics)
-            sizes = metrics.squares.get("gradient") or samples
-            if not self._did_harm(metrics, gradients, sizes):
+            norms = metrics.squares.get("gradient") or samples
+            if not self._loss_or_gradient_is_bad(metrics, gradients, norms):
                 if not skipped:
                     self._known_benign.update((each.layer, math.isnan(each.value)) for each in outputs.non_finite())
                     scale = metrics.scalars.get("train/loss_scale") or 1
@@ -106,10 +108,10 @@ class NonFiniteTracker(Probe):
                 metrics.signals.non_finite = NonFiniteOrigin("weights")
             else:
                 origin = self._forward_origin(metrics, outputs)
-                origin = origin or self._backward_origin(metrics, gradients, sizes, all_gradients_seen)
+                origin = origin or self._backward_origin(metrics, gradients, norms, all_gradients_seen)
                 metrics.signals.non_finite = replace(origin, update_skipped=skipped)
 
-        self.when_complete(step, finish)
+        self.after_other_finishers(step, finish)
 
     def remove_hooks(self, step: Step) -> None:
         if self.cadence is not Cadence.EVERY_STEP:
@@ -125,19 +127,19 @@ class NonFiniteTracker(Probe):
             self._steps_watched >= _ALWAYS_WATCHED_STEPS
             and 0 < context.budget.typical_step_s < _SHORT_STEP_S
             and self._loss_is_given  # on the other steps, only the loss shows a NaN
-            and self._samples.any  # they tell a bad forward from weights that a skipped step has corrupted
+            and self._samples.has_parameters  # they tell a bad forward from weights that were corrupted unseen
             and context.options.on_alert == "warn"  # otherwise it must hear of a bad gradient before a checkpoint
             and context.layout.world_size == 1  # otherwise every rank would have to watch the same steps
         )
 
     @staticmethod
-    def _did_harm(metrics: RankMetrics, gradients: LayerSums, sizes: dict[str, float]) -> bool:
-        """Whether the loss, or a gradient that was used, is not finite. ``sizes`` are the gradients', by layer."""
+    def _loss_or_gradient_is_bad(metrics: RankMetrics, gradients: LayerSums, norms: dict[str, float]) -> bool:
+        """Whether the loss, or a gradient that was used, is not finite. ``norms`` are the gradients', by layer."""
         if not math.isfinite(metrics.sums.get("loss", 0.0)):
             return True
         if _update_skipped(metrics):
             return False
-        known = [*sizes.values(), *filter(None, [metrics.scalars.get("train/grad_norm")])]
+        known = [*norms.values(), *filter(None, [metrics.scalars.get("train/grad_norm")])]
         return not all(map(math.isfinite, known)) if known else bool(gradients.non_finite())
 
     def _forward_origin(self, metrics: RankMetrics, outputs: LayerSums) -> NonFiniteOrigin | None:
@@ -149,7 +151,7 @@ class NonFiniteTracker(Probe):
         return None
 
     def _backward_origin(
-        self, metrics: RankMetrics, gradients: LayerSums, sizes: dict[str, float], all_gradients_seen: bool
+        self, metrics: RankMetrics, gradients: LayerSums, norms: dict[str, float], all_gradients_seen: bool
     ) -> NonFiniteOrigin:
         bad_gradients = gradients.non_finite()
         if bad_gradients and all_gradients_seen:
@@ -157,7 +159,7 @@ class NonFiniteTracker(Probe):
             layer = first.previous_layer or first.layer
             return NonFiniteOrigin("backward", layer, on_this_rank=True, from_loss=not first.previous_layer)
         # A bad gradient flows toward the input, so it began at the last layer that has it.
-        bad_layers = [name for name in self.context.layers.names if not math.isfinite(sizes.get(name, 0.0))]
+        bad_layers = [name for name in self.context.layers.names if not math.isfinite(norms.get(name, 0.0))]
         return NonFiniteOrigin(
             "backward",
             bad_layers[-1] if bad_layers else None,

@@ -58,7 +58,7 @@ class OutputHooks:
         }
         self._permanent: list[tuple[_OutputHook, HookHandle]] = []
         self._in_encoders: list[tuple[_OutputHook, nn.Module]] = []
-        self._paused = False
+        self.paused = False
         for layer in layers.layers:
             if layer.module is None or layer.compiled or isinstance(layer.module, torch.jit.ScriptModule):
                 continue
@@ -82,14 +82,14 @@ class OutputHooks:
                 hook.detach()
 
     def pause(self) -> None:
-        self._paused = True
+        self.paused = True
         for hook, handle in self._permanent:
             if hook.fired_in_training:
                 handle.pause()
 
     def resume(self) -> None:
-        if self._paused:
-            self._paused = False
+        if self.paused:
+            self.paused = False
             for _, handle in self._permanent:
                 handle.resume()
 

@@ -13,7 +13,7 @@ from ..instrument.step import Step
 from ..torch_utils.compat import hidden_from_dispatch_modes
 from ..torch_utils.tensors import main_output
 
-_MOST_SUMS = 50_000  # reached only when forwards go on and no step ever ends
+_MAX_SUMS = 50_000  # reached only when forwards go on and no step ever ends
 
 
 def output_sum(output: Any) -> torch.Tensor | None:
@@ -65,7 +65,7 @@ class SumCollector:
         return len(self._layers)
 
     def add(self, layer: str, total: torch.Tensor) -> None:
-        if len(self._layers) < _MOST_SUMS:
+        if len(self._layers) < _MAX_SUMS:
             self._layers.append(layer)
             self._sums.append(total)
 

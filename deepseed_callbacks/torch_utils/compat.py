@@ -1,4 +1,4 @@
-"""Every private torch name that DeepSeed uses, each with a fallback. (FSDP's and DDP's state is read in `sharding/`.)
+"""Every private torch name that DeepSeed uses, apart from FSDP's and DDP's state, which `sharding/` reads.
 
 Torch may rename any of these in any release, so importing this module never fails for a missing name. Where a slower
 or public alternative exists, it is used. Otherwise the function raises `MissingTorchFeature` when it is called, which
@@ -94,6 +94,19 @@ def node_number(node: Node) -> int:
     if not _next_sequence_number:
         raise MissingTorchFeature("torch.autograd._get_sequence_nr")
     return int(_attribute(node, "_sequence_nr")())
+
+
+def has_accumulation_hooks(parameter: Tensor) -> bool:
+    """Whether the parameter has a dict of post-accumulate-grad hooks. True if that cannot be told."""
+    return getattr(parameter, "_post_accumulate_grad_hooks", True) is not None
+
+
+def reset_accumulation_hooks(parameter: Any) -> None:
+    """Drop the parameter's dict of post-accumulate-grad hooks if it is empty, and otherwise connect it again.
+
+    `torch.utils.swap_tensors` disconnects that dict from autograd, and hooks that are added to it later never run.
+    """
+    parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks or None
 
 
 _SAVED_PREFIX = "_raw_saved_"

@@ -17,7 +17,7 @@ from torch.utils.module_tracker import ModuleTracker
 from . import compat
 from .tensors import tensors_in
 
-_MOST_OUTPUT_NODES = 16  # a model may also return every hidden state
+_MAX_OUTPUT_NODES = 16  # a model may also return every hidden state
 _tracker = ModuleTracker()  # never entered: it is only torch's public way to ask whether a backward is running
 
 
@@ -58,7 +58,7 @@ def output_nodes(output: Any) -> list[compat.Node]:
     """The autograd nodes through which a backward reaches a model's first few output tensors."""
     nodes: list[compat.Node] = []
     for tensor in tensors_in(output):
-        if (node := tensor.grad_fn) is not None and len(nodes) < _MOST_OUTPUT_NODES:
+        if (node := tensor.grad_fn) is not None and len(nodes) < _MAX_OUTPUT_NODES:
             nodes.append(node)
             # Changing a view in place sends its gradient straight to its base.
             if (base := compat.view_base(tensor)) is not None and base.grad_fn is not None:
@@ -145,7 +145,7 @@ class ForwardHooks:
         return self._before.fired
 
     def attach(self) -> None:
-        """Register the hooks, or resume them, outside any other hooks that the module has."""
+        """Register or resume the hooks. Among the module's hooks, ``before`` then runs first and ``after`` last."""
         tables = compat.forward_hook_tables(self.module)
         if any(handle.table is not table for handle, table in zip(self._handles, tables, strict=False)):
             self.detach()  # the module's dicts of hooks have been replaced

@@ -188,6 +188,44 @@ def test_evaluation_is_never_counted_as_a_steps_time_and_a_backward_never_as_eva
 
 
 @on_a_cpu
+def test_a_copy_of_the_weights_after_the_update_costs_no_step_its_time(sleep):
+    model = blocks(sleep, SHORT_S)
+    with watch(model, optimizer := sgd(model), **DEFAULTS) as monitor:
+        for _ in range(UNSAMPLED):
+            loss = train_step(model, optimizer, None, ONES)
+            model.state_dict()
+            monitor.step(loss)
+    assert load_run(monitor.log_dir).scalars["time/step_ms"].loc[UNSAMPLED - 20 :].between(5, 7).all()
+
+
+@on_a_cpu
+def test_a_retry_after_a_backward_that_raised_gives_no_wrong_throughput(sleep):
+    model = blocks(sleep, SHORT_S)
+    with watch(model, optimizer := sgd(model), **DEFAULTS) as monitor:
+        for step in range(1, UNSAMPLED + 2):
+            if step == UNSAMPLED:
+                output = model(torch.ones(64, 8))
+                output.register_hook(lambda _: 1 / 0)
+                with pytest.raises(ZeroDivisionError):
+                    output.sum().backward()
+            train_step(model, optimizer, monitor, ONES)
+    rates = load_run(monitor.log_dir).scalars["throughput/samples_per_s"]
+    assert rates.index[rates.isna()].tolist() == [UNSAMPLED]
+
+
+@on_a_cpu
+def test_a_frozen_layer_is_not_summed_on_a_step_that_is_not_watched(sleep):
+    model = blocks(sleep, SHORT_S)
+    model.forward = lambda x: model[1:](torch.no_grad()(model[0])(x))
+    with watch(model, optimizer := sgd(model[1:]), **DEFAULTS) as monitor:
+        for _ in range(UNSAMPLED):
+            train_step(model, optimizer, monitor, ONES)
+        with torch.profiler.profile() as profile:
+            model(ONES)
+    assert not any(event.name == "aten::sum" for event in profile.events())
+
+
+@on_a_cpu
 def test_copies_have_no_trace_of_us_and_close_leaves_no_hook(sleep):
     model = mlp()
     with watch(model, optimizer := sgd(model), **DEFAULTS) as monitor:

@@ -201,3 +201,45 @@ def _compiled_steps(monitored):
 
 def test_a_backward_inside_a_compiled_function_adds_no_graph_and_gives_its_gradient():
     assert _compiled_steps(monitored=True) == _compiled_steps(monitored=False)
+
+
+@pytest.mark.parametrize("steps_before", [0, 1, 2])
+def test_after_parameters_are_swapped_the_users_hooks_still_run_and_gradients_are_read(steps_before, monkeypatch):
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
+    model, calls = mlp(), []
+    optimizer, monitor = _watch(model, every=2)
+    with monitor:
+        for _ in range(steps_before):
+            train_step(model, optimizer, monitor, ONES)
+        model.load_state_dict(mlp(1).state_dict())
+        model[0].weight.register_post_accumulate_grad_hook(calls.append)
+        for _ in range(5 - steps_before):
+            train_step(model, optimizer, monitor, ONES)
+    assert len(calls) == 5 - steps_before and load_run(monitor.log_dir).layers("grad_norm").index.tolist() == [1, 3, 5]
+    assert model[3].weight._post_accumulate_grad_hooks is None
+
+
+def test_compiled_autograd_is_not_compiled_again_and_the_missing_norms_have_a_reason():
+    def train(monitored):
+        torch._dynamo.reset()
+        model, counter = mlp(), CompileCounter()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        monitor = watch(model, optimizer, **EXACT | {"every": 2}) if monitored else None
+        with torch._dynamo.config.patch(compiled_autograd=True):
+
+            @torch.compile(backend=counter)
+            def forward_and_backward():
+                model(ONES).square().mean().backward()
+
+            for _ in range(5):
+                forward_and_backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                if monitor:
+                    monitor.step()
+        if monitor:
+            monitor.close()
+            assert "compiled autograd" in load_run(monitor.log_dir).meta["unavailable"]["grad_norm"]
+        return counter.frame_count
+
+    assert train(monitored=True) == train(monitored=False)

@@ -277,7 +277,7 @@ def test_gradients_that_are_assigned_by_hand_are_absent_and_never_zero():
 
 
 def test_a_replaced_optimizer_is_reported_and_the_open_step_has_a_bound(warned, monkeypatch):
-    monkeypatch.setattr("deepseed_callbacks.frameworks.loop._MOST_MICRO_BATCHES", 5)
+    monkeypatch.setattr("deepseed_callbacks.frameworks.loop._MAX_MICRO_BATCHES", 5)
     model = mlp()
     first, second = (torch.optim.SGD(model.parameters(), lr=0.1) for _ in range(2))
     monitor = watch(model, first, **EXACT)

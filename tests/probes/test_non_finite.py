@@ -267,3 +267,17 @@ def test_a_layer_that_spoils_its_input_behind_autograds_back_takes_the_blame(ste
 
     model = nn.Sequential(nn.Linear(8, 8), Kernel(1, 1), nn.Linear(8, 1))
     assert found(watched(model, batches)) == [("non_finite", step, "1")]
+
+
+def test_an_overflow_left_in_a_parameter_that_no_optimizer_clears_is_no_alert():
+    model, scaler = nn.Sequential(Block(), Block()), torch.amp.GradScaler("cpu", init_scale=64.0)
+    optimizer = torch.optim.SGD(model[1].parameters(), lr=0.001)
+    with watch(model, optimizer, scaler=scaler, on_alert="stop", **EXACT | {"every": 50}) as monitor:
+        for step in range(1, 7):
+            loss = model(ONES).square().mean()
+            scaler.scale(loss * (math.inf if step == 3 else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            monitor.step(loss)
+    assert not model[0].linear.bias.grad.isfinite().any() and load_run(monitor.log_dir).alerts == []

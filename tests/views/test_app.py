@@ -165,7 +165,9 @@ def test_the_loader_imports_next_to_nothing_and_the_tab_no_torch():
     script = """
 import sys
 import deepseed_callbacks.views.tensorboard_loader
-assert len([name for name in sys.modules if name.startswith("deepseed_callbacks")]) == 3
+ours = {name: module for name, module in sys.modules.items() if name.startswith("deepseed_callbacks")}
+aliases = {name for name, module in ours.items() if module.__spec__ is None}  # empty modules, for old pickles
+assert aliases == {"deepseed_callbacks.options", "deepseed_callbacks.schema"} and len(ours.keys() - aliases) == 3
 import deepseed_callbacks.views.tensorboard_plugin
 assert not {"torch", "pandas", "plotly"} & set(sys.modules)
 """

@@ -23,7 +23,7 @@ from .wire import KeyReader, Rows, Wire
 GRACE_S = 2.5  # how long a step waits for a late rank, unless steps are longer than that
 _LONGEST_GRACE_S = 60.0  # so that records still appear when steps are very long
 _GRACE_STEPS = 1.5  # step times to wait instead, where that is longer than GRACE_S
-_MOST_WAITING = 10_000  # steps held for late ranks, which bounds memory
+_MAX_WAITING = 10_000  # steps held for late ranks, which bounds memory
 _NEED_EVERY_RANK = ("train/loss", "throughput/samples_per_s", "throughput/tokens_per_s", "progress/tokens")
 _NEED_EVERY_SHARD = ("grad_norm", "weight_norm", "update_ratio")
 _TOPIC = "exchanging readings between ranks"
@@ -114,7 +114,7 @@ class StoreGatherer(Gatherer):
         while self._own_metrics:
             metrics, deadline = self._own_metrics[0]
             may_wait = (
-                not stop_waiting and self._job is not None and now < deadline and len(self._own_metrics) < _MOST_WAITING
+                not stop_waiting and self._job is not None and now < deadline and len(self._own_metrics) < _MAX_WAITING
             )
             if metrics.trained and may_wait and sum(map(len, self._scalars[metrics.step])) < self._world_size:
                 break

@@ -21,8 +21,8 @@ from . import wire
 from .job import Job
 from .wire import KeyReader, Wire
 
-_MOST_UNSENT = 2000  # `RankMetrics` held while they cannot be posted; the oldest are dropped, to bound memory
-_MOST_AHEAD = 20_000  # steps posted past rank 0's last merge, which bounds what the store holds
+_MAX_UNSENT = 2000  # `RankMetrics` held while they cannot be posted; the oldest are dropped, to bound memory
+_MAX_AHEAD = 20_000  # steps posted past rank 0's last merge, which bounds what the store holds
 _FAILURE_FILE_STEPS = 20  # the latest `RankMetrics`, kept to show what led up to a failure
 _RANK_ZERO_WAIT_S = 2.5  # at close, for rank 0 to announce itself, since a short run may end before it has
 
@@ -39,7 +39,7 @@ class Reporter(MetricsWorker):
         self._wire = Wire(job.world_size, self._meta["layers"])
         self._store: Any = None
         self._rank_zero_seen = False
-        self._unsent: deque[RankMetrics] = deque(maxlen=_MOST_UNSENT)
+        self._unsent: deque[RankMetrics] = deque(maxlen=_MAX_UNSENT)
         self._recent: deque[RankMetrics] = deque(maxlen=_FAILURE_FILE_STEPS)
         self._alert_reader = KeyReader(wire.ALERTS)
 
@@ -74,7 +74,7 @@ class Reporter(MetricsWorker):
     def _post(self, last_merged_step: int) -> None:
         """Append the unsent metrics to the store, with one call for each key."""
         parts: dict[int, tuple[list[bytes], ...]] = defaultdict(lambda: ([], [], []))
-        while self._unsent and self._unsent[0].step <= last_merged_step + _MOST_AHEAD:
+        while self._unsent and self._unsent[0].step <= last_merged_step + _MAX_AHEAD:
             metrics = self._unsent.popleft()
             # Metrics that are logged after a step, or are too late for it, go in a block that rank 0 is still reading.
             goes_with_next_step = not metrics.trained and metrics.signals.error is None
