@@ -142,7 +142,8 @@ class Step:
         self.metrics.time, self.metrics.clock = time.time(), self._machine.clock()
         for where, pairs in self._tensors.items():
             device = self._machine.device(where)
-            copy = device.start_copy_to_host(torch.cat([tensor for _, tensor in pairs]))
+            packed = torch.cat([tensor for _, tensor in pairs]) if len(pairs) > 1 else pairs[0][1]
+            copy = device.start_copy_to_host(packed)
             self._copies.append((copy, [(deferred, tensor.numel()) for deferred, tensor in pairs]))
             self.record_event(device)
         self._tensors = {}
