@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import threading
 
+import psutil
+
 from ..core.signals import CpuWait
 from ..instrument.context import RunContext
 from ..instrument.step import Step
 from .base import Probe
-from .procfs import CounterFile, ProcessMemory
+from .procfs import CounterFile
 
 _SPACING_S = 0.2  # between readings, for up to 16 ranks, so that short steps do not each pay for one
 
@@ -30,7 +32,7 @@ class Process(Probe):
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
-        self._memory = ProcessMemory()
+        self._process = psutil.Process()
         self._track_current_thread()
 
     def _track_current_thread(self) -> None:
@@ -46,8 +48,8 @@ class Process(Probe):
     def step_end(self, step: Step) -> None:
         if (now := self.context.machine.clock()) < self._next_reading_at:
             return
-        resident, shared = self._memory.read()
-        step.metrics.signals.heap_bytes = resident - shared
+        memory = self._process.memory_info()
+        step.metrics.signals.heap_bytes = memory.rss - getattr(memory, "shared", 0)  # only Linux counts shared pages
         if self._thread != threading.get_ident():
             self._track_current_thread()
             return

@@ -6,12 +6,13 @@ import time
 import weakref
 from importlib import import_module
 
+import psutil
+
 from ..core.worker import Worker
 from ..instrument.context import RunContext
 from ..instrument.step import Step
 from . import nvml
 from .base import Probe
-from .procfs import ProcessMemory
 
 _PERIOD_S = 1.0  # between samples
 _SHORTEST_CPU_WINDOW_S = 0.2  # the system counts CPU time in hundredths of a second
@@ -29,7 +30,7 @@ class _Poller(Worker[None]):
         self._metadata, self._guard = context.metadata, context.guard
         self._torch_device, self._uuid = context.state.device.torch_device, context.state.device.describe().get("uuid")
         self._gpu: nvml.Gpu | None = None
-        self._memory = ProcessMemory()
+        self._process = psutil.Process()
         self._cpu_window_start = (time.monotonic(), time.process_time())
 
     def begin(self) -> None:
@@ -52,7 +53,7 @@ class _Poller(Worker[None]):
         self.sample = sample
 
     def _read_host(self, sample: dict[str, float]) -> None:
-        sample["host/ram_bytes"] = self._memory.read()[0]
+        sample["host/ram_bytes"] = self._process.memory_info().rss
         (started, cpu_at_start), now = self._cpu_window_start, (time.monotonic(), time.process_time())
         if now[0] - started >= _SHORTEST_CPU_WINDOW_S:
             sample["host/cpu"], self._cpu_window_start = 100 * (now[1] - cpu_at_start) / (now[0] - started), now
