@@ -15,6 +15,7 @@ _MIN_SHARE = 0.25  # what sampled and deep steps get, even if the work of every 
 _OPTIONAL_SHARE = 0.25  # the most for optional work that a probe would like to do on every step
 
 _REPLAN_STEPS = 16
+_MAX_SAMPLED_INTERVAL = 32  # a longer one saves next to nothing, and leaves too few steps that are split into phases
 
 # When steps turn slower, a burst of deep steps lets the rules name the layer without waiting for the next interval.
 _BURST_STEPS = 4
@@ -109,5 +110,6 @@ class OverheadController:
         base_s = self._typical_cost_s(Cadence.EVERY_STEP, default=sampled_s)
         spare_s, extra_s = max(allowed_s - base_s, least_s), max(sampled_s - base_s, 0.0)
         # At least 2, because only a step that is not sampled shows what sampling saves.
-        self._sampled_interval = max(_interval(extra_s, spare_s / 2), 2)
-        self._deep_interval = _interval(deep_s - base_s, spare_s - extra_s / self._sampled_interval)
+        self._sampled_interval = min(max(_interval(extra_s, spare_s / 2), 2), _MAX_SAMPLED_INTERVAL)
+        spare_s -= min(extra_s / self._sampled_interval, spare_s / 2)
+        self._deep_interval = _interval(deep_s - base_s, spare_s)

@@ -55,8 +55,12 @@ def step_time(history: History, choices: Choices) -> Chart:
     if "time/backward_ms" in parts and np.isnan(parts["time/backward_ms"]).all():
         return _step_time_without_phases(title, "No step in the zoom was split into phases.", history, choices)
     candidate_starts = _select_sampled_steps(history, steps, parts)
-    buckets = len(candidate_starts) if len(candidate_starts) <= choices.points * 2 // 3 else choices.points // 3
-    starts = candidate_starts[np.arange(buckets) * len(candidate_starts) // buckets]
+    starts = candidate_starts
+    if len(starts) > choices.points * 2 // 3:
+        # Evenly spaced over the steps, not over the candidates, which are denser in a run's first steps.
+        evenly = np.arange(choices.points // 3) * len(steps) // (choices.points // 3)
+        starts = np.unique(starts[np.searchsorted(starts, evenly, side="right") - 1])
+    buckets = len(starts)
     x_steps = steps[starts] if buckets == len(steps) else _bucket_centres(steps, starts)
     means = {key: _bucket_means(values, starts) for key, values in parts.items()}
 

@@ -78,6 +78,11 @@ def test_both_intervals_are_powers_of_two_that_hold_the_budget(step_s, sampled_i
     assert controller.overhead < 0.01
 
 
+def test_however_short_the_steps_one_in_32_is_sampled():
+    last = _cadences(lambda _: 0.001, 20_480)[1][-8192:]
+    assert (last.count(Cadence.SAMPLED), last.count(Cadence.DEEP)) == (255, 1)
+
+
 def test_a_fixed_interval_samples_every_step_and_adds_no_deep_one():
     cadences = _cadences(lambda _: 0.001, 2000, every=1000, steps_left=2000)[1]
     assert cadences == ([Cadence.DEEP] + [Cadence.SAMPLED] * 999) * 2

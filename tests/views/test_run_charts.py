@@ -114,6 +114,12 @@ def test_in_sparse_records_the_phases_come_from_sampled_steps_and_not_deep_ones(
     )
 
 
+def test_the_sparse_end_of_a_run_keeps_a_point_for_each_sampled_step(tmp_path):
+    backward = [9.0 if index < 1024 else 20.0 if index % 32 == 0 else None for index in range(2560)]
+    chart = speed.step_time(scalars(tmp_path, {"time/step_ms": [30.0] * 2560, "time/backward_ms": backward}), DEFAULTS)
+    assert list(traces(chart)["Backward"]["y"]).count(20) == (2560 - 1024) // 32
+
+
 def test_a_zoom_onto_steps_without_phases_shows_their_time_and_no_shares(tmp_path):
     columns = {"time/step_ms": [10.0] * 20, "time/data_ms": [1.0] * 20, "time/backward_ms": [9.0] + [None] * 19}
     chart = speed.step_time(scalars(tmp_path, columns), Choices(window=(11, 14)))
