@@ -10,8 +10,8 @@ INTRODUCTION = """\
 # Metrics
 
 A **step** is one optimizer update, counted from 1, with its micro-batches folded in. A **deep step** adds the
-per-layer values. Where steps are short, phases,
-allocator figures and MFU are [sampled](performance.md#what-runs-on-which-steps).
+per-layer values. Where steps are short, allocator figures, MFU
+and at times the phases are [sampled](performance.md#what-runs-on-which-steps).
 What could not be measured is absent, and `run.meta["unavailable"]` says why.
 [Measurement](measurement.md) gives the methods and their limits.
 
