@@ -26,7 +26,7 @@ class BackwardDetector:
         self._monitor, self._deepspeed = monitor, deepspeed
         self._running = False
         self._accumulated = False  # whether the running backward has added to a parameter's gradient
-        self._has_accumulated = False  # whether any backward has
+        self._hooks_have_run = False  # whether a parameter hook has run in any backward so far
         self._parameter_hooks: list[RemovableHandle] = []
         self._first_hooked: list[torch.Tensor] = []  # the parameters that had no hooks before ours
         self._on_output = partial(monitor.run_event, self._begin_at_output)
@@ -56,7 +56,7 @@ class BackwardDetector:
 
     def step_end(self) -> None:
         # Hooks that have never run may have been traced by compiled autograd, which would recompile without them.
-        if self._has_accumulated:
+        if self._hooks_have_run:
             self._unhook_parameters()
 
     def pop_backward_failed(self) -> bool:
@@ -92,7 +92,7 @@ class BackwardDetector:
 def _on_gradient_accumulated(reference: weakref.ref[BackwardDetector], parameter: torch.Tensor) -> None:
     """The parameters' hook. The garbage collector cannot see into such hooks, so it holds the detector weakly."""
     if not torch.compiler.is_compiling() and (detector := reference()) is not None:
-        detector._accumulated = detector._has_accumulated = True
+        detector._accumulated = detector._hooks_have_run = True
         if not detector._running:
             call_uncompiled(detector._monitor.run_event, detector._begin)
 

@@ -55,7 +55,7 @@ class Gradients(Probe):
             reason = "The optimizer steps inside backward, so the gradients are used before they can be read."
         elif not readings or (layout.holds_whole_tensors and not any(norms for norms, _ in readings)):
             # With sharding, an empty reading is normal: this rank's shard may be empty.
-            reason = reason or f"No gradient was seen at step {step.number}. That is so under compiled autograd."
+            reason = reason or f"No gradient was seen at step {step.number}. One possible cause is compiled autograd."
         if reason:
             self.mark_unavailable(reason)
             return
