@@ -19,7 +19,7 @@ import torch
 
 from ..alerts.formatting import size
 from ..core.guard import Guard
-from ..torch_utils.devices import Machine, MpsAccelerator
+from ..torch_utils.devices import Machine
 from ..views.run import Run, load_run
 from .selftest_jobs import LAYERS, Bench, Job
 
@@ -116,8 +116,6 @@ def _profiled_ms(events: list[Any], layer: str, on_cpu: bool) -> dict[str, list[
 def no_synchronization(bench: Bench) -> str:
     """Neither a deep nor an ordinary step waits for the device."""
     device = Machine().device(bench.device)
-    if isinstance(device, MpsAccelerator):
-        raise NotApplicable("torch.mps.Event.elapsed_time always waits, so on MPS DeepSeed waits once a step")
     if not device.is_async:
         raise NotApplicable(device.why_untimed or "a CPU has no queue to wait for")
     job = Job(bench.device)

@@ -15,7 +15,7 @@ from ..pipeline.metrics_worker import MetricsWorker
 from .overhead import OverheadController
 from .pending_steps import PendingSteps
 from .probe_runner import ProbeRunner
-from .step_cost import StepCost
+from .step_cost import Cost, StepCost
 
 
 class StepFinalizer:
@@ -72,23 +72,30 @@ class StepFinalizer:
 
     def _finalize(self, timeline: Timeline, host_cost_s: float, step: Step) -> None:
         metrics = step.metrics
+        why_lost = timeline.device.why_times_are_lost(timeline.events) if timeline.device.is_async else None
         for probe, finish in (*step.finishers, *step.late_finishers):
-            if probe not in step.failed_probes:
+            if why_lost and probe.reads_times:
+                probe.mark_unavailable(why_lost)
+            elif probe not in step.failed_probes:
                 self._probes.call(probe, finish, metrics)
         step.finishers.clear()  # they refer to the step, and the cycle would wait for the garbage collector
         step.late_finishers.clear()
 
-        times, step_ms = timeline.times(bool(metrics.scalars.get("train/skipped")), step.own_work)
+        if why_lost:  # the host's clock is good enough to space the deep steps, but not to be shown
+            times: dict[str, float] = {}
+            step_ms, cost = timeline.host_ms, Cost(host_cost_s)
+        else:
+            times, step_ms = timeline.times(bool(metrics.scalars.get("train/skipped")), step.own_work)
+            cost = self._cost.of(step, timeline, host_cost_s)
         metrics.scalars.update(times)
         if missing := [key for key in TIME_KEYS if key not in times]:
-            self._context.metadata.mark_unavailable(missing, timeline.why_times_are_missing())
+            self._context.metadata.mark_unavailable(missing, why_lost or timeline.why_times_are_missing())
 
         tokens, total = metrics.sums.get("tokens"), self.total_tokens
         self.last_step, self.total_tokens = step.number, None if tokens is None or total is None else total + tokens
 
-        cost = self._cost.of(step, timeline, host_cost_s)
         background_s = self._worker.background_cpu_s + self._probes.background_cpu_s
         self._controller.observe(step.cadence, cost.seconds, step_ms / 1000, background_s, cost.kernels_s)
-        if (overhead := self._controller.overhead) is not None:
+        if not why_lost and (overhead := self._controller.overhead) is not None:
             metrics.scalars["monitor/overhead"] = overhead
         self._worker.submit(metrics)

@@ -149,7 +149,7 @@ class Step:
         # Every event is queried, the latest first, since they need not all be on one stream.
         while self._awaited:
             device, event = self._awaited[-1]
-            if not device.has_passed(event):
+            if not device.is_readable(event):
                 return False
             self._awaited.pop()
         return True

@@ -126,6 +126,12 @@ class Timeline:
             Interval(label, start, end, elapsed_ms(start, end)) for (label, start), (_, end) in pairwise(self._starts)
         ]
 
+    @property
+    def host_ms(self) -> float:
+        """How long the host took to queue the step on an accelerator, without idle time."""
+        pairs = pairwise(self._starts)
+        return sum(1000 * (end.recorded_at - start.recorded_at) for (label, start), (_, end) in pairs if label != IDLE)
+
     def times(self, update_skipped: bool, own_work: OwnWork | None = None) -> tuple[dict[str, float], float]:
         """The step's time metrics, and all the training time seen, in ms. The device must have passed the events.
 

@@ -37,6 +37,7 @@ class Probe:
     keys: ClassVar[Sequence[str]]  # the metrics and alerts that are unavailable without it
     cadence = Cadence.EVERY_STEP  # a probe may change its own, with effect from the next step
     every_rank: ClassVar[bool] = True  # otherwise it runs on rank 0 alone
+    reads_times: ClassVar[bool] = False  # if so, its finishers do not run for a step whose times the device has lost
     background_cpu_s = 0.0  # the CPU time of any thread that it runs, which counts as overhead
 
     def __init__(self, context: RunContext) -> None:

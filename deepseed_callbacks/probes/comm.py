@@ -25,6 +25,7 @@ class Comm(Probe):
 
     name = "communication"
     keys = ("time/comm_ms",)
+    reads_times = True
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)

@@ -28,6 +28,7 @@ class HostBound(Probe):
 
     name = "host-bound"
     keys = (HOST_BOUND,)
+    reads_times = True
     cadence = Cadence.SAMPLED  # or deep steps only, on a device without a queue
 
     def __init__(self, context: RunContext) -> None:

@@ -44,6 +44,7 @@ class LayerTime(Probe):
 
     name = "layer time"
     keys = ("forward_ms", "backward_ms", _UNATTRIBUTED)
+    reads_times = True
     cadence = Cadence.DEEP
 
     def __init__(self, context: RunContext) -> None:

@@ -54,6 +54,7 @@ class PartTime(Probe):
 
     name = "part time"
     keys = (UNAVAILABLE_KEY,)
+    reads_times = True
     cadence = Cadence.DEEP
 
     def __init__(self, context: RunContext) -> None:

@@ -20,6 +20,7 @@ class ReplayTime(Probe):
 
     name = "replay time"
     keys = ("advice.checkpointing",)
+    reads_times = True
     cadence = Cadence.DEEP
     every_rank = False
 

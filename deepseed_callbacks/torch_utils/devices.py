@@ -6,9 +6,10 @@ Every accelerator is reached through its module from `torch.get_device_module`, 
 from __future__ import annotations
 
 import itertools
+import math
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -52,8 +53,16 @@ class Device:
         """Whether the device has finished all work that was queued before the event."""
         return True
 
+    def is_readable(self, event: TimingEvent) -> bool:
+        """Whether the event has passed, and reading its time would not wait for any later work."""
+        return self.has_passed(event)
+
+    def why_times_are_lost(self, events: Iterable[TimingEvent]) -> str | None:
+        """Why `elapsed_ms` cannot be called for some of these readable events. None if it can for all."""
+        return None
+
     def elapsed_ms(self, start: TimingEvent, end: TimingEvent) -> float:
-        """The time between two events, both of which must have passed."""
+        """The time between two events, both of which must be readable."""
         return float(end - start) * 1000
 
     def start_copy_to_host(self, packed: torch.Tensor) -> torch.Tensor:
@@ -126,7 +135,7 @@ class QueuedEvent:
     native: Any = field(compare=False)  # the module's own `Event`
     recorded_at: float = field(compare=False)  # on the host's clock
     passed_by: float | None = field(default=None, compare=False)  # when the host first saw that it had passed
-    device_ms: float = field(default=0.0, compare=False)  # only on MPS: its time since the first event
+    device_ms: float | None = field(default=None, compare=False)  # only on MPS, once read: its time since the first
 
 
 class TimedAccelerator(Accelerator):
@@ -173,41 +182,88 @@ class TimedAccelerator(Accelerator):
 
 
 class MpsAccelerator(TimedAccelerator):
-    """Apple's GPU, whose `Event.elapsed_time` has three faults in torch 2.13.
+    """Apple's GPU, whose `Event.elapsed_time` waits for all queued work, even work that comes after both events.
 
-    It never returns when an event is the end of a second interval, and it raises when two close events get their
-    timestamps out of order. So each event is compared once, with the one before it. It also waits for all queued
-    work, which nothing avoids: reading a step's times waits for the device.
+    So times are read only at a moment when the queue is empty. Nearly every loop has one in each step, since moving a
+    batch to the device waits, and so does ``loss.item()``. If none comes soon, the events' times are given up.
     """
 
-    _MAX_UNREAD = 10_000  # events; reached only when forwards go on and no step ever ends
+    _EMPTY_QUEUE_S = 0.001  # an event on an empty queue passes sooner than this, so it is polled for no longer
+    _PATIENCE_S = 1.0  # how long finished steps are held back for their times
+    _MANY_UNREAD = 1_000  # events, which are then read even though their step has not ended
+    _MAX_UNREAD = 20_000  # beyond which the oldest events' times are given up
 
     def __init__(self, where: torch.device, clock: Clock, module: Any) -> None:
         super().__init__(where, clock, module)
-        self._unread: deque[QueuedEvent] = deque()
+        self._unread: deque[QueuedEvent] = deque(maxlen=self._MAX_UNREAD)
         self._last_read: QueuedEvent | None = None
+        self._times_wanted = False  # whether a step has asked for an event that is still unread
+        self._give_up_at = math.inf  # from then until the queue is next empty, finished steps are not held back
 
     def _record_event(self) -> QueuedEvent:
-        if len(self._unread) >= self._MAX_UNREAD:
-            self._read_up_to(self._unread[-1])
+        self._read_if_queue_is_empty()
         self._unread.append(super()._record_event())
         return self._unread[-1]
 
-    def _read_up_to(self, last: QueuedEvent) -> None:
-        while self._unread and self._unread[0] <= last:
-            previous, event = self._last_read, self._unread.popleft()
-            self._last_read = event
-            if previous is not None:
-                event.device_ms = previous.device_ms
-                try:
-                    event.device_ms += super().elapsed_ms(previous, event)
-                except RuntimeError as error:
-                    if "was not recorded after" not in str(error):
-                        raise
+    def is_readable(self, event: QueuedEvent) -> bool:
+        if self._is_unread(event):
+            self._times_wanted = True
+            self._read_if_queue_is_empty()
+        if not self.has_passed(event):
+            return False
+        if self._is_unread(event):
+            self._give_up_at = min(self._give_up_at, self._clock() + self._PATIENCE_S)
+            if self._clock() < self._give_up_at:
+                return False
+            while self._is_unread(event):
+                self._unread.popleft()
+        return True
+
+    def why_times_are_lost(self, events: Iterable[QueuedEvent]) -> str | None:
+        if all(event.device_ms is not None for event in events):
+            return None
+        return (
+            "On MPS, times can be read without a wait only when the device has no queued work, and after some steps "
+            "it always had. Call loss.item() once a step to get every step's times."
+        )
 
     def elapsed_ms(self, start: QueuedEvent, end: QueuedEvent) -> float:
-        self._read_up_to(end)
+        if start.device_ms is None or end.device_ms is None:
+            raise LookupError("the time of an MPS event was never read")
         return end.device_ms - start.device_ms
+
+    def _is_unread(self, event: QueuedEvent) -> bool:
+        return bool(self._unread) and event >= self._unread[0]
+
+    def _read_if_queue_is_empty(self) -> None:
+        if (self._times_wanted or len(self._unread) > self._MANY_UNREAD) and self._is_queue_empty():
+            self._times_wanted, self._give_up_at = False, math.inf
+            while self._unread:
+                self._read(self._unread.popleft())
+
+    def _is_queue_empty(self) -> bool:
+        now = self._clock()
+        older = next((each for each in reversed(self._unread) if now - each.recorded_at > self._EMPTY_QUEUE_S), None)
+        if older is not None and not self.has_passed(older):
+            return False
+        # Work may have been queued since that event. Only a new one can show that none is left.
+        marker = self.module.Event()
+        marker.record()
+        while not marker.query():
+            if self._clock() - now > self._EMPTY_QUEUE_S:
+                return False
+        return True
+
+    def _read(self, event: QueuedEvent) -> None:
+        """Compare the event with the one before it, and only once: a second call that ends at it never returns."""
+        self.has_passed(event)  # sets its `passed_by`
+        previous, self._last_read = self._last_read, event
+        event.device_ms = 0.0 if previous is None else previous.device_ms or 0.0
+        try:
+            event.device_ms += 0.0 if previous is None else super().elapsed_ms(previous, event)
+        except RuntimeError as error:
+            if "was not recorded after" not in str(error):  # two close events can get their timestamps out of order
+                raise
 
 
 def open_accelerator(where: torch.device, clock: Clock, module: Any) -> Accelerator:
