@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TRANSFORMERS4 := transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2 datasets==4.4.2
+OLDEST_TEST_PACKAGES := bitsandbytes build cryptography datasets hypothesis ipykernel nbclient peft playwright pytest \
+	pytest-xdist sentence-transformers trl
 TESTS ?= tests/frameworks/test_trainer.py tests/nn tests/probes tests/test_harmless.py tests/torch_utils
 
 .PHONY: demo check test test-transformers4 lint docs
@@ -42,3 +44,12 @@ docs: .venv/with-transformers
 .venv/transformers4: Makefile .venv/with-dev
 	rm -rf $@
 	$(BIN)/pip install --quiet --no-deps --target $@ $(TRANSFORMERS4)
+
+# An environment of its own. Newer versions of pyarrow need NumPy 2, and DeepSpeed 0.16 fails to import with triton and no GPU.
+.venv/oldest: pyproject.toml requirements-oldest.txt
+	$(PYTHON) -m venv --clear --upgrade-deps $@
+	$@/bin/pip install --quiet --constraint requirements-oldest.txt torch numpy
+	$@/bin/pip install --quiet --requirement requirements-oldest.txt --editable .
+	$@/bin/pip install --quiet --constraint requirements-oldest.txt 'pyarrow<20' $(OLDEST_TEST_PACKAGES)
+	$@/bin/pip uninstall --quiet --yes triton
+	touch $@

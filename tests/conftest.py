@@ -39,6 +39,12 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _forget_mixed_precision():
+    yield
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # transformers 4 leaves a Trainer's there for every later one
+
+
+@pytest.fixture(autouse=True)
 def _close_forgotten_monitors():
     yield
     for monitor in shutdown.open_monitors():

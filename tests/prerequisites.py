@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -20,8 +21,10 @@ TOOLS = Path(sys.prefix, "tools")  # the conda-forge environment that `tests.ins
 CONTROL_PLANE = ("etcd", "kube-apiserver", "kube-controller-manager")
 _OLDEST_KUBECTL = (1, 21)  # older releases embed Kustomize 2, which cannot read our overlays
 
+IS_TRANSFORMERS_4 = version("transformers").startswith("4.")
+HAS_SAVED_TENSORS = torch.__version__ >= "2.10"
 needs_saved_tensors = pytest.mark.skipif(
-    torch.__version__ < "2.10", reason="needs torch 2.10, which shows what autograd has saved. Upgrade torch."
+    not HAS_SAVED_TENSORS, reason="needs torch 2.10, which shows what autograd has saved. Upgrade torch."
 )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from importlib.metadata import version
 from typing import Any
 from unittest import mock
 
@@ -67,8 +68,15 @@ def trace(config: Any) -> TracedMemory:
         first_line = next(iter(str(error).splitlines()), "")
         raise PlanError(
             f"model: {source[0]} could not be run on fake tensors ({type(error).__name__}: {first_line:.200}). "
-            "Plan it without a trace, or give the sizes of a similar transformer by hand."
+            f"{_upgrade_hint()}Plan it without a trace, or give the sizes of a similar transformer by hand."
         ) from error
+
+
+def _upgrade_hint() -> str:
+    installed = version("transformers")
+    if not installed.startswith("4."):
+        return ""
+    return f"Upgrade transformers from {installed}: encoders and mixtures of experts need version 5. "
 
 
 def _refuse_untraceable(spec: Spec) -> None:
@@ -99,13 +107,18 @@ def _refuse_untraceable(spec: Spec) -> None:
 
 @contextmanager
 def _quiet_transformers() -> Iterator[None]:
-    """Silence the warnings of transformers, and disable its detection of packed sequences."""
-    from transformers import masking_utils
+    """Silence the warnings of transformers, and disable its checks that read the values of a batch."""
+    from transformers import PreTrainedModel, masking_utils
 
     from .meta_model import quiet_transformers
 
-    # transformers cannot read fake position ids, so it would treat the batch as packed and build a full mask.
-    with quiet_transformers(), mock.patch.object(masking_utils, "find_packed_sequence_indices", lambda _: None):
+    with (
+        quiet_transformers(),
+        # With fake position ids it would treat the batch as packed, and build a full mask.
+        mock.patch.object(masking_utils, "find_packed_sequence_indices", lambda _: None),
+        # Version 4 looks for the padding token among the input ids, which raises if they are fake.
+        mock.patch.object(PreTrainedModel, "warn_if_padding_and_no_attention_mask", lambda *_: None, create=True),
+    ):
         yield
 
 

@@ -41,7 +41,8 @@ class ZeroLayout(Layout):
         known = [kind for name, kind in PARTITIONS_BY_OPTIMIZER.items() if is_a(self._zero, name)]
         self._partitions = (known[0] if known else Partitions)(self._zero)
         self._stage = int(engine.zero_optimization_stage())
-        self.holds_whole_tensors = self._stage == 0
+        # Older versions partition the master weights in bf16 even at stage 0.
+        self.holds_whole_tensors = self._stage == 0 and self._partitions.ranks == 1
         self.batch_replicas = (
             self.world_size // engine.dp_world_size // getattr(engine, "sequence_parallel_size", 1) or 1
         )

@@ -93,7 +93,7 @@ class FusedPartitions(UnfusedPartitions):
 
 
 class Bf16Partitions(Partitions):
-    """ZeRO-1 in bf16 with gradients accumulated in fp32."""
+    """bf16 with gradients accumulated in fp32: at ZeRO-1, and in older versions such as 0.16 also at ZeRO-0."""
 
     required_attributes: ClassVar[AttributesByCategory] = {
         "parameters": ["bf16_groups_flat"],

@@ -155,7 +155,8 @@ def _bar(axes: Axes, trace: Spec, layout: Spec) -> None:
     if layout.get("barmode") == "group":  # grouped bar charts always have two traces
         thickness /= 2
         positions = positions + (len(axes.containers) - 0.5) * thickness
-    hatch = np.where(trace["marker"].get("pattern", {}).get("shape", ""), "////", "").tolist()
+    shapes = np.array(trace["marker"].get("pattern", {}).get("shape", ""))  # one for all bars, or one for each
+    hatch = np.where(shapes == "", "", "////").tolist()
     style = {"color": trace["marker"]["color"], "edgecolor": "white", "lw": 0}
     draw: Callable[..., Any] = axes.barh if horizontal else axes.bar
     drawn = draw(positions, sizes, thickness, base, hatch=hatch, **style)

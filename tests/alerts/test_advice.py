@@ -8,6 +8,7 @@ from deepseed_callbacks.core.schema import Record
 from deepseed_callbacks.core.signals import Signals
 from tests.frameworks.test_trainer import make
 from tests.frameworks.test_trl import _delay
+from tests.prerequisites import IS_TRANSFORMERS_4
 from tests.support import Block, llama, text, train_step
 
 GIB = 1 << 30
@@ -112,16 +113,15 @@ def test_a_trainer_job_gets_its_measured_replay_time_and_padding_in_the_verdict(
         _delay(layer.mlp, clock, 0.1)
     data = text(64, length=40)
     options = {"sinks": ["console"], "strict": True}
-    trainer, callback = make(model, options, data, max_steps=20, activation_checkpointing=True)
+    setting = "gradient_checkpointing" if IS_TRANSFORMERS_4 else "activation_checkpointing"
+    trainer, callback = make(model, options, data, max_steps=20, **{setting: True})
     trainer.train()
     run = load_run(callback.log_dir)
     advice = {each["topic"]: each for each in run.meta["advice"]}
-    assert (
-        advice["checkpointing"]["gain"] == 0.5 and "activation_checkpointing=False" in advice["checkpointing"]["hint"]
-    )
+    assert advice["checkpointing"]["gain"] == 0.5 and f"{setting}=False" in advice["checkpointing"]["hint"]
     assert advice["padding"]["gain"] == pytest.approx(run.scalars["throughput/padding_fraction"].mean(), abs=0.05)
     assert "group_by_length" in advice["padding"]["hint"]
-    assert "Set activation_checkpointing=False" in " ".join(capsys.readouterr().err.split())
+    assert f"Set {setting}=False" in " ".join(capsys.readouterr().err.split())
 
 
 def test_advice_is_withdrawn_once_it_no_longer_holds(clock):

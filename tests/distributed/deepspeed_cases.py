@@ -1,18 +1,22 @@
 """Real DeepSpeed on CPU ranks: the engine by itself, and the other entry points with and without it."""
 
+import gc
 import os
 import sys
 from functools import partial
+from itertools import chain
 from unittest.mock import patch
 
 import deepspeed
 import lightning
+import pytest
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin, PartialState
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import DistributedDataParallelKwargs
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
@@ -23,12 +27,13 @@ from deepseed_callbacks import DeepSeedCallback, DeepSeedLightningCallback, watc
 from deepseed_callbacks.frameworks.adapter import Adapter
 from deepseed_callbacks.torch_utils.devices import Machine
 from tests.distributed import job, torch_cases
-from tests.distributed.deepspeed_setups import ENGINES, FRAMEWORKS, MEMORY
+from tests.distributed.deepspeed_setups import ENGINES, FRAMEWORKS, IS_0_16, MEMORY
 from tests.distributed.job import ACCUMULATION, CLIP, LAYERS, MICRO_BATCH, Model, adam, my_batches, with_and_without
 from tests.support import FakeClock, norms_by_layer
 
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it is built with a compiler
 get_accelerator().is_fp16_supported = lambda: True
+get_accelerator().supported_dtypes = lambda: [torch.float32, torch.float16, torch.bfloat16]
 BUCKET = 500
 
 
@@ -53,7 +58,11 @@ def config(stage, dtype="fp32", offload=False, zero=None, **more):
 def _gathered(engine):
     """DeepSpeed's own gathered gradient, over the scale that the step will divide it by."""
     named = [(name, p) for name, p in engine.module.named_parameters() if p.requires_grad]
-    full = [(name, safe_get_full_grad(p) if engine.zero_optimization() else p.grad) for name, p in named]
+    if IS_0_16 and isinstance(zero := engine.optimizer, BF16_Optimizer):  # where `safe_get_full_grad` raises
+        accumulated = dict(zip(chain(*zero.bf16_groups), chain(*zero.fp32_groups_gradients), strict=True))
+        full = [(name, accumulated[p]) for name, p in named]
+    else:
+        full = [(name, safe_get_full_grad(p) if engine.zero_optimization() else p.grad) for name, p in named]
     scale = 64 if engine.fp16_enabled() else 1
     return {layer: norm / scale for layer, norm in norms_by_layer(full, LAYERS).items()}
 
@@ -61,7 +70,7 @@ def _gathered(engine):
 def _masters(engine):
     """The fp32 weights: gathered by DeepSpeed, or in ZeRO-0 those that the user's optimizer was given."""
     named = [(name, p) for name, p in engine.module.named_parameters() if p.requires_grad]
-    if engine.zero_optimization():
+    if engine.zero_optimization() or isinstance(engine.optimizer, BF16_Optimizer):
         return {name: safe_get_full_fp32_param(p).clone() for name, p in named}
     named.sort(key=lambda pair: pair[0].endswith("bias"))
     flat = torch.cat(
@@ -71,6 +80,8 @@ def _masters(engine):
 
 
 def engine_loop(settings, options, tamper=lambda engine: None, poisoned=()):
+    if IS_0_16 and "managed_gradient_accumulation" in settings:
+        pytest.skip("needs managed_gradient_accumulation, which DeepSpeed 0.16 lacks. Upgrade DeepSpeed.")
     model, gathered, masters = Model(), [], []
     engine, *_ = deepspeed.initialize(model=model, optimizer=adam(model), config=config(**settings))
     tamper(engine)
@@ -89,7 +100,7 @@ def engine_loop(settings, options, tamper=lambda engine: None, poisoned=()):
     if monitor:
         monitor.close()
     if not masters:
-        return model, {}
+        return model, {"last norm": repr(float(engine.get_global_grad_norm() or 0))}
     weights = norms_by_layer(masters[0].items(), LAYERS)
     changes = norms_by_layer(((name, new - masters[0][name]) for name, new in masters[1].items()), LAYERS)
     return model, {"gathered": gathered, "weights at 1": weights, "changes at 1": changes}
@@ -117,17 +128,36 @@ def scale_doubles(options):
     return model, {"moved": moved, "scale": engine.optimizer.loss_scale}
 
 
+def _live_bytes():
+    """Of every tensor that Python can reach, and of its gradient."""
+    gc.collect()
+    tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, nn.Parameter)]
+    tensors = [each for each in tensors if torch._C._has_storage(each)]  # torch 2.6 leaves undefined ones behind
+    tensors += [each.grad for each in tensors if each.is_leaf and each.grad is not None]
+    return {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}
+
+
 def memory(settings, name):
+    """Gives the bytes of all tensors that were made here and are alive as the last update begins."""
+
+    def count_and_update(*args, **kwargs):
+        if engine.global_steps == 1:
+            held.append(sum(size for address, size in _live_bytes().items() if earlier.get(address) != size))
+        return update(*args, **kwargs)
+
+    earlier, held = _live_bytes(), []
     model = nn.Sequential(*(nn.Linear(128, 128) for _ in range(8)))
     engine, *_ = deepspeed.initialize(
         model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config(**settings)
     )
     with watch(engine, log_dir=name, every=1, strict=True, sinks=[]) as monitor:
+        update, engine._take_model_step = engine._take_model_step, count_and_update  # ahead of our copy of the weights
         for _ in range(2 * ACCUMULATION):
             loss = engine(torch.ones(2, 128, dtype=model[0].weight.dtype)).float().square().mean()
             engine.backward(loss)
             engine.step()
             monitor.step(loss)
+    return held[0]
 
 
 def another_version(name):

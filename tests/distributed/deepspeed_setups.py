@@ -1,5 +1,8 @@
 """The set-ups that `deepspeed_cases` runs, apart from it so that naming them does not import DeepSpeed."""
 
+from importlib.metadata import version
+
+IS_0_16 = version("deepspeed").startswith("0.16.")  # the oldest that is supported
 FP32_ACCUMULATION = {"data_types": {"grad_accum_dtype": "fp32"}}
 
 ENGINES = {
@@ -34,6 +37,16 @@ MEMORY = {
     "memory-fp32-2": ({"stage": 2}, (4, 2, 2 + 4)),
     "memory-fp32-3": ({"stage": 3}, (2, 2, 4)),
 }
+if IS_0_16:
+    _HELD_BY_0_16 = {
+        "memory-bf16-0": (2, 2 + 4, 2 + 4),  # it accumulates in fp32, and partitions the masters and Adam's state
+        "memory-bf16-1-offload": (2, 3, 2 + 4 + 0.5),  # no 16-bit buffer for the weights' way back
+        "memory-bf16-2-offload": (2, 3, 2 + 4 + 0.5),
+        "memory-bf16-3": (1 + 2 / 8, 1, 2 + 4),  # the first of the 8 layers stays gathered until the update
+        "memory-bf16-3-offload": (1 + 2 / 8, 3, 2 + 4),
+        "memory-fp32-3": (2 + 4 / 8, 2, 2 + 4),  # and its masters are a copy even in fp32
+    }
+    MEMORY |= {name: (MEMORY[name][0], held) for name, held in _HELD_BY_0_16.items()}
 
 FRAMEWORKS = {
     f"{driver}-{'ddp' if stage is None else f'zero{stage}'}": (driver, stage)

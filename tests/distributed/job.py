@@ -66,13 +66,18 @@ def my_batches():
 
 
 @cache
-def reference(frozen=True, gradient_factor=1.0):
-    """For each step: the loss, and each layer's gradient norm, weight norm and update ratio."""
+def reference(frozen=True, gradient_factors=(1.0,) * ACCUMULATION):
+    """For each step: the loss, and each layer's gradient norm, weight norm and update ratio.
+
+    ``gradient_factors`` has one for each micro-batch, for a framework that does not weigh them as it should.
+    """
     model, steps = Model(frozen), {}
     optimizer = adam(model)
     for step, batch in enumerate(batches(PER_STEP), 1):
         loss = model(**batch)["loss"]
-        (loss * gradient_factor).backward()
+        parts = zip(batch["input_ids"].chunk(ACCUMULATION), batch["labels"].chunk(ACCUMULATION), strict=True)
+        for factor, part in zip(gradient_factors, parts, strict=True):
+            (model(*part)["loss"] * factor / ACCUMULATION).backward()
         gradients = gradient_norms(model, LAYERS)
         before = {name: p.detach().clone() for name, p in model.named_parameters() if p.requires_grad}
         nn.utils.clip_grad_norm_(model.parameters(), CLIP)

@@ -1,6 +1,7 @@
 """Two real gloo ranks on loopback. Starting them is slow, so one launch runs many cases.
 
 A module of cases has ``CASES``, a dict of functions that every rank calls in turn, and whose results come back as JSON.
+A case that calls `pytest.skip` on every rank skips the tests that ask for its results.
 """
 
 import importlib
@@ -12,6 +13,8 @@ import sys
 import traceback
 from datetime import timedelta
 from pathlib import Path
+
+import pytest
 
 from deepseed_callbacks import load_run
 
@@ -26,6 +29,8 @@ class Results:
         return (self.folder / f"output-{rank}.txt").read_text()
 
     def of(self, case, rank=0):
+        if (skipped := self.folder / f"{case}-{rank}.skipped").exists():
+            pytest.skip(skipped.read_text())
         path = self.folder / f"{case}-{rank}.json"
         assert path.exists(), f"exit codes {self.exit_codes}\n{self.output(0)[-3000:]}\n{self.output(1)[-1500:]}"
         return json.loads(path.read_text())
@@ -72,6 +77,9 @@ def _be_a_rank(module, listener):
     import torch
     import torch.distributed as dist
 
+    from tests.distributed.older_torch import adapt_to_cpu_ranks
+
+    adapt_to_cpu_ranks()
     rank, port, patience = int(os.environ["RANK"]), int(os.environ["MASTER_PORT"]), timedelta(seconds=180)
     # The libuv server of torch 2.6 cannot take over a listening socket.
     serving = {} if rank else {"master_listen_fd": listener, "use_libuv": torch.__version__ >= "2.7"}
@@ -80,7 +88,10 @@ def _be_a_rank(module, listener):
     for name, case in importlib.import_module(module).CASES.items():
         if os.environ.get("ONLY_CASES", "") in name:
             print(f"--- {name}", flush=True)
-            Path(f"{name}-{rank}.json").write_text(json.dumps(case(name)))
+            try:
+                Path(f"{name}-{rank}.json").write_text(json.dumps(case(name)))
+            except pytest.skip.Exception as skip:
+                Path(f"{name}-{rank}.skipped").write_text(skip.msg)
             dist.barrier()
 
 

@@ -6,15 +6,21 @@ from torch import nn
 from torch.distributed import pipelining
 
 from deepseed_callbacks import watch
+from tests.distributed.deepspeed_setups import IS_0_16
 from tests.distributed.job import WIDTH, Block, with_and_without
 from tests.support import gradient_norms
 
 STEPS, MICRO_BATCHES, ROWS, LENGTH, VOCABULARY = 3, 4, 8, 6, 21
 
 
+class Head(nn.Linear):
+    def forward(self, hidden):
+        return super().forward(hidden).clone()  # the last stage of torch 2.6 cannot return a view
+
+
 def layers():
     torch.manual_seed(0)
-    return [nn.Embedding(VOCABULARY, WIDTH), Block(), Block(), nn.Linear(WIDTH, VOCABULARY)]
+    return [nn.Embedding(VOCABULARY, WIDTH), Block(), Block(), Head(WIDTH, VOCABULARY)]
 
 
 def batches():
@@ -53,8 +59,12 @@ def _deepspeed(tied=False, **config):
             embedding = parts[0]
             parts[0] = TiedLayerSpec("embed", _Embedding, embedding)
             parts[3] = TiedLayerSpec("embed", _Embedding, embedding, forward_fn=tied_head)
-        module = PipelineModule(parts, num_stages=2, loss_fn=loss_of, partition_method="uniform")
+        weight = 1 / MICRO_BATCHES if IS_0_16 else 1  # later versions average the micro-batches' gradients
+        module = PipelineModule(
+            parts, num_stages=2, loss_fn=lambda *args: loss_of(*args) * weight, partition_method="uniform"
+        )
         sizes = {"train_batch_size": ROWS, "gradient_accumulation_steps": MICRO_BATCHES, "gradient_clipping": 0.0}
+        sizes["steps_per_print"] = 100  # DeepSpeed 0.16 has no default for it
         optimizer = torch.optim.SGD(module.parameters(), lr=0.1)
         engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=sizes | config)
         monitor = options and watch(engine, **options)
@@ -62,7 +72,7 @@ def _deepspeed(tied=False, **config):
             micro_batches = zip(ids.chunk(MICRO_BATCHES), labels.chunk(MICRO_BATCHES), strict=True)
             loss = engine.train_batch(micro_batches)
             if monitor:
-                monitor.step(loss)
+                monitor.step(loss / weight)
         if monitor:
             monitor.close()
         return module, {}
@@ -79,10 +89,13 @@ def _torch(schedule_class, placeholder=None, stages_per_rank=1, renumber=False, 
     def train(options):
         rank, count, whole = dist.get_rank(), 2 * stages_per_rank, nn.Sequential(*layers())
         size = len(whole) // count
+        weight = 1 / MICRO_BATCHES if torch.__version__ < "2.7" else 1  # later schedules average the gradients
         parts = {index: whole[index * size : (index + 1) * size] for index in range(rank, count, 2)}
         parts = {index: nn.Sequential(*part) if renumber else part for index, part in parts.items()}
         stages = [pipelining.PipelineStage(part, index, count, torch.device("cpu")) for index, part in parts.items()]
-        schedule = schedule_class(stages if stages_per_rank > 1 else stages[0], MICRO_BATCHES, loss_fn=loss_of)
+        schedule = schedule_class(
+            stages if stages_per_rank > 1 else stages[0], MICRO_BATCHES, loss_fn=lambda *args: loss_of(*args) * weight
+        )
         model = (
             nn.ModuleDict({str(index): part for index, part in parts.items()}) if stages_per_rank > 1 else parts[rank]
         )
@@ -94,7 +107,7 @@ def _torch(schedule_class, placeholder=None, stages_per_rank=1, renumber=False, 
             optimizer.step()
             optimizer.zero_grad()
             if monitor:
-                monitor.step(torch.stack(losses).mean() if losses and passes_loss else placeholder)
+                monitor.step(torch.stack(losses).mean() / weight if losses and passes_loss else placeholder)
         if monitor:
             monitor.close()
         return model, {}

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from tests.distributed.deepspeed_setups import ENGINES, FRAMEWORKS, MEMORY
+from tests.distributed.deepspeed_setups import ENGINES, FRAMEWORKS, IS_0_16, MEMORY
 from tests.distributed.job import (
     ACCUMULATION,
     LAYERS,
@@ -12,6 +12,7 @@ from tests.distributed.job import (
     reference,
 )
 from tests.distributed.launch import launch
+from tests.prerequisites import HAS_SAVED_TENSORS
 
 CATEGORIES = ("parameters", "gradients", "optimizer")
 
@@ -23,7 +24,16 @@ def results(tmp_path_factory):
 
 @pytest.mark.parametrize("case", [name for name, settings in ENGINES.items() if "dtype" not in settings])
 def test_in_fp32_every_value_matches_one_unsharded_process(results, case):
+    if IS_0_16 and case == "zero2-overlap":
+        pytest.skip("DeepSpeed 0.16 itself computes other gradients here than one process. Upgrade DeepSpeed.")
     assert_matches_one_process(results.run(case))
+    assert_unchanged(results, case)
+
+
+@pytest.mark.parametrize("case", ["zero1-fp32", "zero2-overlap", "zero3-fp32"])
+def test_the_layers_norms_add_up_to_the_norm_that_deepspeed_clips_by(results, case):
+    total = math.hypot(*layer_values(results.run(case), "grad_norm", 2).values())
+    assert total == pytest.approx(float(results.of(case)[1]["last norm"]), rel=1e-5)
     assert_unchanged(results, case)
 
 
@@ -45,9 +55,12 @@ def test_in_16_bits_norms_match_deepspeeds_own_gathered_gradient(results, case):
 @pytest.mark.parametrize("case", FRAMEWORKS)
 def test_each_framework_gives_the_same_values(results, case):
     driver, stage = FRAMEWORKS[case]
-    # Lightning and DeepSpeed each divide the loss by the number of micro-batches.
-    factor = 1 / ACCUMULATION if driver == "lightning" and stage is not None else 1.0
-    assert_matches_one_process(results.run(case), "net." * (driver == "lightning"), gradient_factor=factor)
+    factors = (1.0, 1.0)
+    if driver == "lightning" and stage is not None:  # it and DeepSpeed each divide by the number of micro-batches
+        factors = (1 / ACCUMULATION, 1 / ACCUMULATION)
+    elif IS_0_16 and driver == "accelerate" and stage in (0, 1):  # inside `no_sync`, DeepSpeed 0.16.0 does not divide
+        factors = (ACCUMULATION, 1.0)
+    assert_matches_one_process(results.run(case), "net." * (driver == "lightning"), gradient_factors=factors)
     assert_unchanged(results, case)
 
 
@@ -65,7 +78,8 @@ def _keys(run):
 @pytest.mark.parametrize(("plain", "kind"), [("loop-ddp", "ddp"), ("zero2-fp32", "zero2"), ("zero3-fp32", "zero3")])
 def test_every_entry_point_gives_the_same_keys(results, plain, kind):
     expected = _keys(results.run(plain))
-    assert {"time/data_ms", "time/other_ms", "memory/buckets_bytes", "backward_ms", "activation_bytes"} <= expected
+    assert {"time/data_ms", "time/other_ms", "memory/buckets_bytes", "backward_ms"} <= expected
+    assert ("activation_bytes" in expected) == HAS_SAVED_TENSORS
     assert ("time/comm_ms" in expected) == (kind != "zero3")
     for driver in ("accelerate", "trainer", "lightning"):
         assert _keys(results.run(f"{driver}-{kind}")) == expected, driver
@@ -80,6 +94,14 @@ def test_measured_bytes_per_parameter(results, case):
     bucket = 500 * (2 if "dtype" in settings else 4)
     if settings["stage"] >= 2:
         assert run.scalars.loc[2, "memory/buckets_bytes"] == bucket
+
+
+@pytest.mark.parametrize("case", MEMORY)
+def test_the_categories_add_up_to_all_the_tensors_that_are_alive(results, case):
+    for rank in (0, 1):
+        measured = sum(results.run(case).ranks(f"memory/{category}_bytes").loc[2, rank] for category in CATEGORIES)
+        # The rest is activations, the bucket, and in DeepSpeed 0.16 one tensor of a layer's size.
+        assert measured == pytest.approx(results.of(case, rank), rel=0.03 if IS_0_16 else 0.01)
 
 
 @pytest.mark.parametrize(("stage", "paper"), [(0, 16), (1, 4 + 12 / 2), (2, 2 + 14 / 2), (3, 16 / 2)])

@@ -6,6 +6,7 @@ from deepseed_callbacks import load_run
 from tests.distributed.job import Model, assert_matches_one_process, assert_unchanged, layer_values, reference
 from tests.distributed.launch import launch
 from tests.distributed.torch_cases import BYPASSED, EXACT, HALF
+from tests.prerequisites import needs_saved_tensors
 
 SIZE = sum(parameter.numel() for parameter in Model().parameters())
 TRAINED = SIZE - 31
@@ -54,8 +55,13 @@ def test_memory_is_measured_on_each_rank(results):
     for case in ("fsdp1", "fsdp1-flat", "fsdp2", "fsdp2-after-evaluation"):
         assert 4 * SIZE <= total(case, "parameters") < 4 * SIZE * 1.06  # with padding
         assert results.run(case).meta["sharding"]["theory"]["parameters_bytes"] == 4 * SIZE / 2
-    activations = [total(case, "activations") for case in ("ddp", "fsdp1", "fsdp1-flat", "fsdp2")]
-    assert activations == pytest.approx([activations[0]] * 4, rel=0.01)  # gathered weights are not activations
+
+
+@needs_saved_tensors
+def test_gathered_weights_are_not_activations(results):
+    cases = ("ddp", "fsdp1", "fsdp1-flat", "fsdp2")
+    activations = [results.run(case).ranks("memory/activations_bytes").loc[2].sum() for case in cases]
+    assert activations == pytest.approx([activations[0]] * 4, rel=0.01)
 
 
 def test_communication_time_is_the_least_over_ranks_since_the_others_are_waiting(results):

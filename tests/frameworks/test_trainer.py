@@ -17,13 +17,6 @@ ARGUMENTS = dict(
 ROUNDS_ITS_LOSS = transformers.__version__.startswith("4.")
 
 
-@pytest.fixture(autouse=True)
-def _full_precision(monkeypatch):
-    monkeypatch.setenv(
-        "ACCELERATE_MIXED_PRECISION", "no"
-    )  # transformers 4 leaves bf16=True there for every later Trainer
-
-
 def predictable(count):
     """Text with no label on its first token. Older Trainers divide the loss by a count that includes that label."""
     return [row | {"labels": row["labels"].index_fill(0, torch.tensor(0), -100)} for row in text(count)]

@@ -10,6 +10,7 @@ import torch
 
 from deepseed_callbacks import DeepSeedCallback, load_run
 from tests.launch import scripts
+from tests.prerequisites import HAS_SAVED_TENSORS
 from tests.recipes.jobs import call, free_port
 from tests.support import ROOT, VOCABULARY, llama, text
 
@@ -36,7 +37,8 @@ def assert_same_values(attached, explicit):
     repeatable = [key for key in explicit.scalars if not any(part in key for part in _NOT_REPEATABLE)]
     assert {"train/loss", "train/lr", "train/grad_norm", "progress/tokens"} <= set(repeatable)
     pd.testing.assert_frame_equal(attached.scalars[repeatable], explicit.scalars[repeatable], check_exact=True)
-    for key in ("grad_norm", "weight_norm", "update_ratio", "activation_rms", "activation_bytes"):
+    saved = ["activation_bytes"] if HAS_SAVED_TENSORS else []
+    for key in ("grad_norm", "weight_norm", "update_ratio", "activation_rms", *saved):
         assert not explicit.layers(key).empty
         pd.testing.assert_frame_equal(attached.layers(key), explicit.layers(key), check_exact=True)
     phases = [f"time/{phase}_ms" for phase in ("step", "data", "forward", "backward", "optimizer")]

@@ -7,6 +7,7 @@ import torch
 from deepseed_callbacks.planner import PlanError
 from deepseed_callbacks.planner.trace import trace
 from tests.planner.jobs import job, memory, tiny
+from tests.prerequisites import IS_TRANSFORMERS_4
 
 PURE = {"master_weights": False}
 AUTOCAST = {"compute": "fp16"}
@@ -38,6 +39,10 @@ FULL = {"activation_checkpointing_type": "full"}
 )
 def test_the_formulas_agree_with_a_trace_of_the_real_model(preset, changes):
     config = job(**{"preset": preset, "n_layers": 2, "seqlen": 512, "microbatch_sz": 4} | changes)
+    if IS_TRANSFORMERS_4 and preset in ("bert-large", "qwen3-30b-a3b"):
+        with pytest.raises(PlanError, match=r"Upgrade transformers from 4\.\d+"):
+            trace(config)
+        return
     traced, planned = trace(config), memory(config)
     for key in ("parameters_bytes", "gradients_bytes", "optimizer_bytes"):
         assert planned[key] == getattr(traced, key)
@@ -56,7 +61,7 @@ def test_a_trace_holds_what_autograd_saves_of_real_tensors(kind):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        loss = model(input_ids=ids, labels=ids).loss
+        loss = model(input_ids=ids, attention_mask=torch.ones_like(ids), labels=ids).loss
     for given in (ids, *model.parameters()):
         saved.pop(given.untyped_storage().data_ptr(), None)
     config = job(hf="model", device="cpu", memory_gb=8, compute="fp32", seqlen=64, microbatch_sz=4)

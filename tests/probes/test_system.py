@@ -26,7 +26,7 @@ class FakeNvml:
         self.cards = cards
 
     def __getattr__(self, name):
-        assert hasattr(pynvml, name), f"NVML has no {name}"
+        getattr(pynvml, name)  # raises for a query that the installed version lacks
 
         def query(card=None, *args):
             value = None if card is None else card[_ALIASES.get(name, name.removeprefix("nvmlDeviceGet"))]
@@ -94,6 +94,9 @@ def test_a_total_of_zero_gives_no_memory_and_heat_counts_as_throttling():
     ("removed", "lost"), [("Temperature", set()), ("TemperatureV", set()), ("PowerUsage", {"gpu/power_w"})]
 )
 def test_a_query_that_the_library_lacks_costs_at_most_its_own_metric(removed, lost):
+    if removed == "Temperature" and not hasattr(pynvml, "nvmlDeviceGetTemperatureV"):
+        lost = {"gpu/temperature_c"}  # an older library has no other query for it
+
     class Lacking(FakeNvml):
         def __getattr__(self, name):
             if name == f"nvmlDeviceGet{removed}":

@@ -88,11 +88,14 @@ class Processes:
     @contextmanager
     def ranks(self, size, source):
         """Gloo ranks under DDP. The store is in this process, as it is in `torchrun`'s."""
+        import torch
         from torch.distributed import TCPStore
 
         listener = socket.create_server(("127.0.0.1", 0))
         port = listener.getsockname()[1]
-        store = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+        # The libuv server of torch 2.6 cannot take over a listening socket.
+        serving = {"master_listen_fd": listener.detach(), "use_libuv": torch.__version__ >= "2.7"}
+        store = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, **serving)
         env = {"WORLD_SIZE": str(size), "PORT": str(store.port)}
         yield [self.start(source, LOOP + RANK, RANK=str(rank), **env) for rank in range(size)]
         self.kill_all()

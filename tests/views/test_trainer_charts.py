@@ -121,5 +121,6 @@ def test_control_characters_are_spelled_out_and_a_picture_of_any_script_gives_no
     assert "\x1b" not in "".join(
         overview(history, status_of(history, 0))["findings"][0][k] for k in ("place", "message")
     )
-    with warnings.catch_warnings(action="error", category=UserWarning):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
         assert imread(io.BytesIO(export.png(history, "gradient_norm"))).std() > 0

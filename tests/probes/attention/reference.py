@@ -8,13 +8,16 @@ import torch
 import transformers as hf
 from torch import nn
 
+from tests.prerequisites import IS_TRANSFORMERS_4
 from tests.support import VOCABULARY
 
 KEYS = ("head_sink", "head_entropy", "head_max_logit")
 _SIZES = dict(vocab_size=VOCABULARY, hidden_size=32, num_hidden_layers=2, num_attention_heads=4, initializer_range=0.3)
 _DECODER = _SIZES | dict(intermediate_size=32, num_key_value_heads=2, head_dim=8, use_cache=False, pad_token_id=0)
 CONFIGS = {
-    "gpt2": lambda: hf.GPT2Config(**_SIZES, scale_attn_by_inverse_layer_idx=True, attn_pdrop=0, use_cache=False),
+    "gpt2": lambda: hf.GPT2Config(  # in transformers 4, only eager attention scales by the layer's index
+        **_SIZES, scale_attn_by_inverse_layer_idx=not IS_TRANSFORMERS_4, attn_pdrop=0, use_cache=False
+    ),
     "bert": lambda: hf.BertConfig(**_SIZES, intermediate_size=32, attention_probs_dropout_prob=0),
     "llama": lambda: hf.LlamaConfig(**_DECODER),
     "mistral": lambda: hf.MistralConfig(**_DECODER, sliding_window=5),

@@ -12,6 +12,7 @@ from transformers import modeling_flash_attention_utils as flash
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from deepseed_callbacks import DeepSeedCallback, load_run, watch
+from tests.prerequisites import IS_TRANSFORMERS_4
 from tests.probes.attention.reference import KEYS, assert_matches, build, from_eager, from_maps, hidden_loss, padded
 from tests.support import EXACT, VOCABULARY, llama, watched
 
@@ -31,7 +32,7 @@ def _flash(q, k, v, causal, softmax_scale, dropout_p=0.0, window_size=(-1, -1), 
 
 
 def _flash_varlen(
-    q, k, v, cu_seqlens_q, cu_seqlens_k, causal, softmax_scale, window_size=(-1, -1), softcap=0.0, s_aux=None
+    q, k, v, cu_seqlens_q, cu_seqlens_k, causal, softmax_scale, window_size=(-1, -1), softcap=0.0, s_aux=None, **_
 ):
     """Stands in for `flash_attn_varlen_func`."""
     settings = (causal, softmax_scale, 0.0, window_size, softcap, s_aux)
@@ -42,8 +43,12 @@ def _flash_varlen(
 @pytest.fixture(autouse=True)
 def _simulated_flash_kernels(monkeypatch):
     """Only the kernels are replaced. Unpadding, packing and windows go through `transformers`' own code."""
-    kernels = (_flash, _flash_varlen, None, flash._pad_input, flash._unpad_input)
     arguments = flash._lazy_define_process_function(_flash_varlen)
+    if IS_TRANSFORMERS_4:
+        kernels = (_flash, _flash_varlen, flash._pad_input, flash._unpad_input)
+        monkeypatch.setattr(flash, "lazy_import_flash_attention", lambda *_: (kernels, arguments))
+        return
+    kernels = (_flash, _flash_varlen, None, flash._pad_input, flash._unpad_input)
     monkeypatch.setattr(flash, "lazy_import_flash_attention", lambda *_: (kernels, (arguments, None)))
     monkeypatch.setattr("transformers.integrations.flash_attention.get_target_dtype", lambda *_: None)  # fp32 is fine
 
@@ -58,6 +63,8 @@ CASES = [
 @pytest.mark.parametrize("side", ["right", "left"])
 @pytest.mark.parametrize(("family", "implementation"), CASES)
 def test_values_equal_those_of_eager_attentions_maps(family, implementation, side):
+    if IS_TRANSFORMERS_4 and (family, implementation) == ("gpt2", "flash_attention_2"):
+        pytest.skip("needs transformers 5 to run GPT-2's flash attention in fp32. Upgrade transformers.")
     model, batch = build(family, implementation), padded(LENGTHS, side)
     expected, functions = from_eager(model, batch), dict(ALL_ATTENTION_FUNCTIONS)
     run = watched(model, [batch] * 2, hidden_loss)
