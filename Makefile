@@ -3,9 +3,10 @@ BIN := .venv/bin
 TRANSFORMERS4 := transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2 datasets==4.4.2
 OLDEST_TEST_PACKAGES := bitsandbytes build cryptography datasets hypothesis ipykernel nbclient peft playwright pytest \
 	pytest-xdist sentence-transformers trl
+PINNED_VERSIONS_ONLY := golden jobs planner/test_two_ranks.py recipes virtual
 TESTS ?= tests/frameworks/test_trainer.py tests/nn tests/probes tests/test_harmless.py tests/torch_utils
 
-.PHONY: demo check test test-transformers4 lint docs
+.PHONY: demo check test test-transformers4 test-oldest lint docs
 .PRECIOUS: .venv/with-%
 
 demo: .venv/with-transformers
@@ -24,6 +25,10 @@ test: .venv/with-dev
 test-transformers4: .venv/transformers4
 	PYTHONPATH=$(abspath $<) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		$(BIN)/pytest -p xdist.plugin --numprocesses 2 --dist loadfile $(TESTS) $(ARGS)
+
+# Every dependency at its oldest supported version. It downloads a CUDA build of torch, so CI does not run it.
+test-oldest: .venv/oldest
+	$</bin/pytest --numprocesses 2 --dist loadfile $(addprefix --ignore tests/,$(PINNED_VERSIONS_ONLY)) $(ARGS)
 
 lint: .venv/with-dev
 	$(BIN)/ruff check .

@@ -11,6 +11,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 from deepseed_callbacks import load_run
 from deepseed_callbacks.cli import main
@@ -63,6 +64,13 @@ def test_the_metrics_page_is_generated_from_the_catalogue():
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     assert module.PAGE.read_text(encoding="utf-8") == module.render(), "run `make docs`"
+
+
+def test_the_oldest_versions_that_are_tested_are_the_oldest_that_are_declared():
+    floors = re.findall(r'"([\w-]+)>=([\d.]+)"', (ROOT / "pyproject.toml").read_text().partition("dependencies")[2])
+    pins = dict(re.findall(r"^([\w-]+)==(\S+)", (ROOT / "requirements-oldest.txt").read_text().lower(), re.MULTILINE))
+    untested = {name for name, floor in floors if Version(floor) != Version(pins.get(name, "0"))}
+    assert untested == {"kaggle", "kubernetes", "greenlet", "traceml-ai"}  # the last two are for the benchmarks
 
 
 def test_the_demo_names_a_folder_it_cannot_write_and_a_model_it_cannot_load(capsys, tmp_path):

@@ -12,7 +12,7 @@ from benchmarks.mistakes import VARIANTS, Case, alerts_in, cases_of, is_right, t
 from benchmarks.mistakes_planted import MISTAKES
 from deepseed_callbacks import DeepSeedCallback, load_run
 from deepseed_callbacks.alerts import checks
-from tests.prerequisites import needs_saved_tensors
+from tests.prerequisites import IS_TRANSFORMERS_4, needs_fsdp2_on_a_cpu, needs_saved_tensors
 from tests.support import ROOT, assert_same_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -27,6 +27,8 @@ def one_case_of_each():
 
 @pytest.mark.parametrize("case", one_case_of_each(), ids=str)
 def test_a_mistake_gets_its_one_alert_and_a_look_alike_gets_none(case, tmp_path):
+    if IS_TRANSFORMERS_4 and case.name == "rate_far_too_small":
+        pytest.skip("With the initial weights of transformers 4, this seed's loss is too noisy to tell.")
     train(case, tmp_path)
     assert is_right(case, alerts := alerts_in(tmp_path)), alerts
     outcomes = load_run(tmp_path / "run").meta["checks"]
@@ -37,6 +39,7 @@ def test_every_kind_is_planted():
     assert {each.kind for each in MISTAKES.values()} == {rule.kind for rule in (*checks.MISTAKES, *checks.TRENDS)}
 
 
+@needs_fsdp2_on_a_cpu
 def test_on_two_ranks_under_ddp_fsdp_and_zero():
     names = ["ranks_get_the_same_data", "ddp_is_bypassed", "sampler_epoch_not_set", "data_parallel_with_accumulation"]
     command = [sys.executable, ROOT / "benchmarks/mistakes.py", "--via", "loop", "fsdp", "deepspeed", "--only", *names]

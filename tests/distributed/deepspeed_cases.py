@@ -35,6 +35,7 @@ deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it is built
 get_accelerator().is_fp16_supported = lambda: True
 get_accelerator().supported_dtypes = lambda: [torch.float32, torch.float16, torch.bfloat16]
 BUCKET = 500
+ACTIVATIONS = (2, 128)  # their shape in the `memory` cases
 
 
 def config(stage, dtype="fp32", offload=False, zero=None, **more):
@@ -129,10 +130,11 @@ def scale_doubles(options):
 
 
 def _live_bytes():
-    """Of every tensor that Python can reach, and of its gradient."""
+    """Of every tensor that Python can reach but the activations, and of its gradient."""
     gc.collect()
     tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, nn.Parameter)]
     tensors = [each for each in tensors if torch._C._has_storage(each)]  # torch 2.6 leaves undefined ones behind
+    tensors = [each for each in tensors if each.shape != ACTIVATIONS]
     tensors += [each.grad for each in tensors if each.is_leaf and each.grad is not None]
     return {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}
 
@@ -153,7 +155,7 @@ def memory(settings, name):
     with watch(engine, log_dir=name, every=1, strict=True, sinks=[]) as monitor:
         update, engine._take_model_step = engine._take_model_step, count_and_update  # ahead of our copy of the weights
         for _ in range(2 * ACCUMULATION):
-            loss = engine(torch.ones(2, 128, dtype=model[0].weight.dtype)).float().square().mean()
+            loss = engine(torch.ones(ACTIVATIONS, dtype=model[0].weight.dtype)).float().square().mean()
             engine.backward(loss)
             engine.step()
             monitor.step(loss)

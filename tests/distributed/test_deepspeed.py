@@ -100,7 +100,7 @@ def test_measured_bytes_per_parameter(results, case):
 def test_the_categories_add_up_to_all_the_tensors_that_are_alive(results, case):
     for rank in (0, 1):
         measured = sum(results.run(case).ranks(f"memory/{category}_bytes").loc[2, rank] for category in CATEGORIES)
-        # The rest is activations, the bucket, and in DeepSpeed 0.16 one tensor of a layer's size.
+        # The rest is the bucket, and in DeepSpeed 0.16 one tensor of a layer's size.
         assert measured == pytest.approx(results.of(case, rank), rel=0.03 if IS_0_16 else 0.01)
 
 

@@ -9,7 +9,7 @@ from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 
 from deepseed_callbacks import DeepSeedCallback, load_run
 from tests.frameworks.test_trainer import ARGUMENTS, logged, make, train
-from tests.prerequisites import require_model
+from tests.prerequisites import HAS_SAVED_TENSORS, IS_TRANSFORMERS_4, require_model
 from tests.support import EXACT, VOCABULARY, assert_same_weights, collate, llama, text
 
 QUERIES = ["a cat", "where is the nearest railway station", "rain", "how tall do oak trees grow"]
@@ -48,9 +48,10 @@ def test_sentence_transformers_has_every_tower_counted(cached):
     assert run.scalars["progress/tokens"].tolist() == [tokens, 2 * tokens]
     assert run.scalars.loc[1, "throughput/padding_fraction"] == pytest.approx(1 - tokens / positions)
     assert _samples(run) == pytest.approx([4, 4])
-    if cached:
+    if cached or not HAS_SAVED_TENSORS:
         assert "memory/activations_bytes" not in run.scalars
-        assert "cached loss" in run.meta["unavailable"]["memory/activations_bytes"]
+        reason = "cached loss" if HAS_SAVED_TENSORS else f"torch {torch.__version__}"
+        assert reason in run.meta["unavailable"]["memory/activations_bytes"]
     else:
         assert run.scalars.loc[1, "memory/activations_bytes"] > 6 * positions * 384 * 4  # each block's input, at least
     assert_same_weights(model, _embed([], cached))
@@ -95,7 +96,8 @@ def test_a_layer_wise_optimizer_has_its_real_rate_and_state_and_no_gradient_norm
     trainer.train()
     run = load_run(callback.log_dir)
     state = sum(value.nbytes for each in optimizers.values() for s in each.state.values() for value in s.values())
-    assert run.scalars.loc[3, ["train/lr", "memory/optimizer_bytes"]].tolist() == pytest.approx([0.001, state])
+    rate = 0.004 if IS_TRANSFORMERS_4 else 0.001  # version 4 steps the constant schedule too, which resets the rate
+    assert run.scalars.loc[3, ["train/lr", "memory/optimizer_bytes"]].tolist() == pytest.approx([rate, state])
     assert "train/grad_norm" not in run.scalars and "memory/gradients_bytes" not in run.scalars
     assert "inside backward" in run.meta["unavailable"]["grad_norm"]
     assert [alert for alert in run.alerts if alert.severity != "info"] == []

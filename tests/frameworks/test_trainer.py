@@ -4,17 +4,16 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from deepseed_callbacks import DeepSeedCallback, load_run
+from tests.prerequisites import IS_TRANSFORMERS_4
 from tests.support import EXACT, assert_same_weights, collate, gradient_norms, llama, row, text
 
 ARGUMENTS = dict(
     output_dir="out", max_steps=4, per_device_train_batch_size=2, learning_rate=0.01, logging_steps=1,
     save_strategy="no", use_cpu=True, disable_tqdm=True, report_to="none",
 )  # fmt: skip
-ROUNDS_ITS_LOSS = transformers.__version__.startswith("4.")
 
 
 def predictable(count):
@@ -66,7 +65,7 @@ def test_loss_norm_rate_and_evaluation_equal_the_trainers_own(every):
     )
     for ours, theirs in {"loss": "loss", "grad_norm": "grad_norm", "lr": "learning_rate"}.items():
         values = run.scalars[f"train/{ours}"]
-        values = values.round(4) if ours == "loss" and ROUNDS_ITS_LOSS else values
+        values = values.round(4) if ours == "loss" and IS_TRANSFORMERS_4 else values  # as version 4 logs it
         assert values.to_dict() == pytest.approx(logged(trainer, theirs), rel=1e-6)
     assert run.scalars["eval/loss"].dropna().to_dict() == logged(trainer, "eval_loss")
     assert run.scalars.loc[3, "progress/tokens"] == collate(text(14))["attention_mask"].sum()

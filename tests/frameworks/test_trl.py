@@ -8,12 +8,15 @@ import trl
 
 from deepseed_callbacks import DeepSeedCallback, load_run
 from tests.frameworks.test_trainer import ARGUMENTS, logged
-from tests.prerequisites import require_model
+from tests.prerequisites import IS_TRANSFORMERS_4, require_model
 from tests.support import EXACT, VOCABULARY, assert_same_weights, llama, row, text
 
 SETTINGS = ARGUMENTS | {"bf16": False, "gradient_accumulation_steps": 2}
 LORA = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"])
 PHASES = [f"time/{phase}_ms" for phase in ("data", "forward", "backward", "optimizer", "other")]
+needs_a_fused_head = pytest.mark.skipif(
+    trl.__version__.startswith("0."), reason="needs a TRL that fuses the head and the loss. Upgrade trl."
+)
 
 
 def _tokenizer():
@@ -108,7 +111,8 @@ def test_counts_equal_what_the_decoder_is_trained_on_and_weights_are_bit_identic
     positions = masks[0].numel() + masks[1].numel()
     assert run.scalars.loc[1, "throughput/padding_fraction"] == pytest.approx(1 - tokens[0] / positions)
     assert _samples(run) == pytest.approx([4] * 4)  # two micro-batches of two texts, pairs or completions
-    assert run.scalars["train/loss"].to_dict() == pytest.approx(logged(trainer, "loss"), rel=1e-5, abs=1e-7)
+    losses = run.scalars["train/loss"].round(4) if IS_TRANSFORMERS_4 else run.scalars["train/loss"]  # as it logs them
+    assert losses.to_dict() == pytest.approx(logged(trainer, "loss"), rel=1e-5, abs=1e-7)
     assert "monitor.step" not in str(run.meta["unavailable"])
     unwatched = make([])
     unwatched.train()
@@ -133,6 +137,7 @@ def _delay(module, clock, seconds, when=lambda: True):
     module.forward = lambda *args, **kwargs: (clock.sleep(seconds * when()), forward(*args, **kwargs))[1]
 
 
+@needs_a_fused_head
 def test_the_fused_head_and_loss_are_unattributed_time(clock, monkeypatch):
     fused = trl.trainer.utils._ChunkedLogProbFunction
     apply = fused.apply
@@ -194,6 +199,7 @@ def test_a_delay_in_generation_or_scoring_shows_in_that_phase_alone(clock, itera
     assert not [key for key in run.scalars if key.startswith("train/eval")]
 
 
+@needs_a_fused_head
 def test_a_pretrained_models_layers_and_unattributed_time_add_up_at_default_settings():
     require_model("distilbert/distilgpt2")
     callback = DeepSeedCallback(sinks=[])

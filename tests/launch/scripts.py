@@ -116,6 +116,9 @@ def accelerate(deepseed, **plugins):
 def accelerate_with_fsdp(deepseed):
     from accelerate import FullyShardedDataParallelPlugin
 
+    from tests.distributed.older_torch import adapt_to_cpu_ranks
+
+    adapt_to_cpu_ranks()
     with mock.patch.dict(os.environ):  # Accelerate sets variables that would reach the later scripts
         return accelerate(deepseed, fsdp_plugin=FullyShardedDataParallelPlugin(fsdp_version=2))
 

@@ -140,6 +140,7 @@ def test_a_language_models_rows_have_their_own_loss_and_tokens(length):
     assert table["tokens"].tolist() == batch["attention_mask"].sum(1).tolist() and table["text"].isna().all()
 
 
+@needs_saved_tensors
 @pytest.mark.parametrize("packed", [False, True])
 def test_sft_rows_have_their_text_with_the_labelled_part_marked(packed):
     examples = [{"prompt": "3 4 5", "completion": " 6 7 2"}, {"prompt": "8 9", "completion": " 30 33 34 35 2"}]

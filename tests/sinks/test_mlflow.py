@@ -18,6 +18,7 @@ import mlflow
 import pytest
 from mlflow.environment_variables import MLFLOW_HTTP_REQUEST_MAX_RETRIES, MLFLOW_HTTP_REQUEST_TIMEOUT
 from mlflow.protos.databricks_pb2 import BAD_REQUEST
+from packaging.version import Version
 
 from deepseed_callbacks import DeepSeedCallback, add_attention_gates, load_run
 from deepseed_callbacks.cli import main
@@ -97,10 +98,16 @@ def patched_getters():
     return [setting.name for setting in settings if "get" in vars(setting)]
 
 
+needs_images = pytest.mark.skipif(
+    Version(mlflow.__version__) < Version("3.11"), reason="needs MLflow 3.11, to send images. Upgrade mlflow."
+)
+
+
 def about_mlflow(warned):
     return [message for message in warned() if "MLflow" in message]
 
 
+@needs_images
 def test_the_trainers_run_gains_our_metrics_tags_and_charts_and_the_ui_draws_them(server):
     callback = DeepSeedCallback(every=2, strict=True)
     jobs.trainer("mlflow", callback, add_attention_gates(llama())).train()
@@ -259,6 +266,7 @@ def test_1500_awkward_names_reach_a_local_store_under_distinct_stable_names(serv
     assert valid_name("deepseed_gpu%") == "deepseed_gpu_-e9287925"
 
 
+@needs_images
 def test_awkward_tensors_arrive_with_their_alert_and_charts(server, warned):
     monitor = jobs.log_awkward_tensors(sinks=["mlflow"])
     (run,) = server.runs()
@@ -269,6 +277,7 @@ def test_awkward_tensors_arrive_with_their_alert_and_charts(server, warned):
     assert about_mlflow(warned) == []
 
 
+@needs_images
 def test_charts_are_refreshed_during_training_and_spaced_by_their_cost(server, monkeypatch, no_pauses):
     monkeypatch.setattr("deepseed_callbacks.sinks.trackers.worker._FIRST_CHARTS_S", 0)
     monkeypatch.setattr("deepseed_callbacks.sinks.trackers.mlflow.sink._HEATMAPS", ("gradient_norm",))

@@ -17,6 +17,7 @@ from deepseed_callbacks.cli import main
 from deepseed_callbacks.core.schema import keys_of
 from deepseed_callbacks.sinks.downsampler import Downsampler
 from deepseed_callbacks.sinks.tensorboard.sink import TensorBoardSink
+from tests.prerequisites import HAS_SAVED_TENSORS
 from tests.sinks import jobs
 from tests.support import mlp, watched
 
@@ -51,7 +52,8 @@ def test_the_headline_section_sorts_first_and_repeats_the_released_tags():
     trainer.evaluate()
     tags = read(callback.log_dir)
     names = ["grad_norm", "loss", "loss_eval", "lr", "samples_per_s", "step_ms", "tokens_per_s"]
-    assert sorted(tags)[:8] == [*(f"deepseed/{name}" for name in names), "deepseed_activation_bytes/lm_head"]
+    following = f"deepseed_activation_{'bytes' if HAS_SAVED_TENSORS else 'max'}/lm_head"
+    assert sorted(tags)[:8] == [*(f"deepseed/{name}" for name in names), following]
     assert tags["deepseed/loss"] == tags["deepseed_train/loss"]
     assert tags["deepseed/loss_eval"] == tags["deepseed_eval/loss"]
 
