@@ -26,9 +26,9 @@ test-transformers4: .venv/transformers4
 	PYTHONPATH=$(abspath $<) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		$(BIN)/pytest -p xdist.plugin --numprocesses 2 --dist loadfile $(TESTS) $(ARGS)
 
-# Every dependency at its oldest supported version. It downloads a CUDA build of torch, so CI does not run it.
-test-oldest: .venv/oldest
-	$</bin/pytest --numprocesses 2 --dist loadfile $(addprefix --ignore tests/,$(PINNED_VERSIONS_ONLY)) $(ARGS)
+# The versions in requirements-oldest.txt. This downloads a CUDA build of torch, so CI does not run it.
+test-oldest: .venv/oldest/installed
+	$(<D)/bin/pytest --numprocesses 2 --dist loadfile $(addprefix --ignore tests/,$(PINNED_VERSIONS_ONLY)) $(ARGS)
 
 lint: .venv/with-dev
 	$(BIN)/ruff check .
@@ -51,10 +51,10 @@ docs: .venv/with-transformers
 	$(BIN)/pip install --quiet --no-deps --target $@ $(TRANSFORMERS4)
 
 # An environment of its own. Newer versions of pyarrow need NumPy 2, and DeepSpeed 0.16 fails to import with triton and no GPU.
-.venv/oldest: pyproject.toml requirements-oldest.txt
-	$(PYTHON) -m venv --clear --upgrade-deps $@
-	$@/bin/pip install --quiet --constraint requirements-oldest.txt torch numpy
-	$@/bin/pip install --quiet --requirement requirements-oldest.txt --editable .
-	$@/bin/pip install --quiet --constraint requirements-oldest.txt 'pyarrow<20' $(OLDEST_TEST_PACKAGES)
-	$@/bin/pip uninstall --quiet --yes triton
+.venv/oldest/installed: pyproject.toml requirements-oldest.txt
+	$(PYTHON) -m venv --clear --upgrade-deps $(@D)
+	$(@D)/bin/pip install --quiet --constraint requirements-oldest.txt torch numpy
+	$(@D)/bin/pip install --quiet --requirement requirements-oldest.txt --editable .
+	$(@D)/bin/pip install --quiet --constraint requirements-oldest.txt 'pyarrow<20' $(OLDEST_TEST_PACKAGES)
+	$(@D)/bin/pip uninstall --quiet --yes triton
 	touch $@

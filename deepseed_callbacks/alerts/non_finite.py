@@ -36,7 +36,6 @@ class NonFinite(Rule):
     """
 
     kind = "non_finite"
-    needs = "time/step_ms"
 
     def __init__(self, run: RuleContext) -> None:
         super().__init__(run)

@@ -37,9 +37,11 @@ class StepFinalizer:
         self._cost = StepCost()
         self.poll = self._pending.poll
         self._reported_error_id = 0
+        self._knows_overhead = True  # it is a total over the run, so it needs the times of every step
 
     def add_training_step(self, step: Step, timeline: Timeline, host_cost_s: float) -> None:
         """Take a step that has ended, with the time that DeepSeed has spent on it on the training thread."""
+        timeline.device.step_ended()
         step.wait_for(timeline.device, timeline.events)
         if not self._pending.add(step, partial(self._finalize, timeline, host_cost_s)):
             self._context.metadata.count_dropped("device")
@@ -84,6 +86,8 @@ class StepFinalizer:
         if why_lost:  # the host's clock is good enough to space the deep steps, but not to be shown
             times: dict[str, float] = {}
             step_ms, cost = timeline.host_ms, Cost(host_cost_s)
+            self._knows_overhead = False
+            self._context.metadata.mark_unavailable(["monitor/overhead"], why_lost)
         else:
             times, step_ms = timeline.times(bool(metrics.scalars.get("train/skipped")), step.own_work)
             cost = self._cost.of(step, timeline, host_cost_s)
@@ -96,6 +100,6 @@ class StepFinalizer:
 
         background_s = self._worker.background_cpu_s + self._probes.background_cpu_s
         self._controller.observe(step.cadence, cost.seconds, step_ms / 1000, background_s, cost.kernels_s)
-        if not why_lost and (overhead := self._controller.overhead) is not None:
+        if self._knows_overhead and (overhead := self._controller.overhead) is not None:
             metrics.scalars["monitor/overhead"] = overhead
         self._worker.submit(metrics)

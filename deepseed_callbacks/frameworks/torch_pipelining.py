@@ -44,7 +44,7 @@ class PipelineStageFinder:
         ):
             if hasattr(stage, method):
                 self._monitor.patcher.wrap(stage, method, wrapper)
-        if not hasattr(stage, "scale_grads"):  # in torch 2.6, nothing follows the last backward for the weights
+        if not hasattr(stage, "scale_grads"):  # torch 2.6, where the gradients are final after this method's last call
             self._monitor.patcher.wrap(stage, "backward_weight_one_chunk", self._finish_gradients)
 
     def _finish_gradients(self, method: Any, *args: Any, **kwargs: Any) -> Any:

@@ -145,7 +145,7 @@ class Step:
             self.wait_for(device, [event for span in spans for event in (span.start, span.end)])
 
     def is_readable(self) -> bool:
-        """Whether the devices have passed all the step's events. This never waits."""
+        """Whether the devices have passed all the step's events. This does not wait for any queued work."""
         # Every event is queried, the latest first, since they need not all be on one stream.
         while self._awaited:
             device, event = self._awaited[-1]

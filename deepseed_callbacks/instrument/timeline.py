@@ -14,6 +14,7 @@ DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER = "data", "forward", "backward", "opti
 IDLE = "idle"  # evaluation and checkpoint saving, which are not training time
 _KEYS = {phase: f"time/{phase}_ms" for phase in (DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER)}
 _BUSY = (DATA, FORWARD, BACKWARD, OPTIMIZER)
+_BETWEEN_PHASES = (DATA, OTHER, IDLE)
 TIME_KEYS = ("time/step_ms", *_KEYS.values())
 
 _MAX_EVENTS = 20_000  # reached only when forwards go on and no step ever ends
@@ -74,6 +75,9 @@ class Timeline:
         if len(self._starts) >= _MAX_EVENTS:
             self.mark_unreliable()
             del self._starts[1:]
+        # When a backward is noticed, its first layer may have begun already.
+        if self._starts[-1][0] in _BETWEEN_PHASES and label != BACKWARD:
+            self.device.between_phases()
         self._starts.append((label, self.device.record_event()))
 
     def split(self) -> None:

@@ -86,13 +86,12 @@ class EmulateCuda(TorchFunctionMode):
         if func is functional.dropout and kwargs["training"] and kwargs["p"]:
             return torch.native_dropout(args[0], kwargs["p"], True)[0]
         if func is functional.scaled_dot_product_attention:
-            query, key, value, *rest = args
-            if (heads := query.shape[1]) != key.shape[1]:
+            if len(args) >= 3 and (heads := args[0].shape[1]) != args[1].shape[1]:
                 if not self._has_flash:
                     with sdpa_kernel(SDPBackend.MATH):
                         return func(*args, **kwargs)
                 # An older torch fuses on the CPU only if the head counts match. These views keep the same bytes alive.
-                args = (query, *(each[:, :1].expand(-1, heads, -1, -1) for each in (key, value)), *rest)
+                args = (args[0], *(each[:, :1].expand(-1, heads, -1, -1) for each in args[1:3]), *args[3:])
             kwargs = kwargs | {"dropout_p": 0.0}
         if getattr(func, "__name__", "") in _CUDA_FP32_OPS and torch.is_autocast_enabled("cpu"):
             args, kwargs = tuple(map(_fp32, args)), {name: _fp32(value) for name, value in kwargs.items()}

@@ -6,7 +6,6 @@ Every accelerator is reached through its module from `torch.get_device_module`, 
 from __future__ import annotations
 
 import itertools
-import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -54,8 +53,14 @@ class Device:
         return True
 
     def is_readable(self, event: TimingEvent) -> bool:
-        """Whether the event has passed, and reading its time would not wait for any later work."""
+        """Whether the event has passed, and its time can be had without a wait or else is lost for good."""
         return self.has_passed(event)
+
+    def between_phases(self) -> None:
+        """Called outside forward, backward and the update, where time spent on reading events disturbs no layer's."""
+
+    def step_ended(self) -> None:
+        """Called once for each training step, when the host has queued all of it."""
 
     def why_times_are_lost(self, events: Iterable[TimingEvent]) -> str | None:
         """Why `elapsed_ms` cannot be called for some of these readable events. None if it can for all."""
@@ -135,7 +140,7 @@ class QueuedEvent:
     native: Any = field(compare=False)  # the module's own `Event`
     recorded_at: float = field(compare=False)  # on the host's clock
     passed_by: float | None = field(default=None, compare=False)  # when the host first saw that it had passed
-    device_ms: float | None = field(default=None, compare=False)  # only on MPS, once read: its time since the first
+    device_ms: float | None = field(default=None, compare=False)  # only on MPS: time since the run's first event
 
 
 class TimedAccelerator(Accelerator):
@@ -185,11 +190,12 @@ class MpsAccelerator(TimedAccelerator):
     """Apple's GPU, whose `Event.elapsed_time` waits for all queued work, even work that comes after both events.
 
     So times are read only at a moment when the queue is empty. Nearly every loop has one in each step, since moving a
-    batch to the device waits, and so does ``loss.item()``. If none comes soon, the events' times are given up.
+    batch to the device waits, and so does ``loss.item()``. If none comes soon, the step goes on without its times.
     """
 
     _EMPTY_QUEUE_S = 0.001  # an event on an empty queue passes sooner than this, so it is polled for no longer
-    _PATIENCE_S = 1.0  # how long finished steps are held back for their times
+    # A step that the device has finished is held back for its times until both of these have gone by.
+    _HOLD_S, _HOLD_STEPS = 1.0, 2
     _MANY_UNREAD = 1_000  # events, which are then read even though their step has not ended
     _MAX_UNREAD = 20_000  # beyond which the oldest events' times are given up
 
@@ -198,12 +204,19 @@ class MpsAccelerator(TimedAccelerator):
         self._unread: deque[QueuedEvent] = deque(maxlen=self._MAX_UNREAD)
         self._last_read: QueuedEvent | None = None
         self._times_wanted = False  # whether a step has asked for an event that is still unread
-        self._give_up_at = math.inf  # from then until the queue is next empty, finished steps are not held back
+        self._steps = 0
+        # The time and step count at which the hold ends. Later steps are not held either, until the queue is empty.
+        self._hold_until: tuple[float, int] | None = None
 
     def _record_event(self) -> QueuedEvent:
-        self._read_if_queue_is_empty()
         self._unread.append(super()._record_event())
         return self._unread[-1]
+
+    def between_phases(self) -> None:
+        self._read_if_queue_is_empty()
+
+    def step_ended(self) -> None:
+        self._steps += 1
 
     def is_readable(self, event: QueuedEvent) -> bool:
         if self._is_unread(event):
@@ -212,8 +225,10 @@ class MpsAccelerator(TimedAccelerator):
         if not self.has_passed(event):
             return False
         if self._is_unread(event):
-            self._give_up_at = min(self._give_up_at, self._clock() + self._PATIENCE_S)
-            if self._clock() < self._give_up_at:
+            if self._hold_until is None:
+                self._hold_until = (self._clock() + self._HOLD_S, self._steps + self._HOLD_STEPS)
+            last_time, last_step = self._hold_until
+            if self._clock() < last_time or self._steps < last_step:
                 return False
             while self._is_unread(event):
                 self._unread.popleft()
@@ -223,8 +238,8 @@ class MpsAccelerator(TimedAccelerator):
         if all(event.device_ms is not None for event in events):
             return None
         return (
-            "On MPS, times can be read without a wait only when the device has no queued work, and after some steps "
-            "it always had. Call loss.item() once a step to get every step's times."
+            "On MPS, times can be read without a wait only while the device is idle, and after some steps it was "
+            "never found idle. To get every step's times, call loss.item() right after monitor.step()."
         )
 
     def elapsed_ms(self, start: QueuedEvent, end: QueuedEvent) -> float:
@@ -237,7 +252,7 @@ class MpsAccelerator(TimedAccelerator):
 
     def _read_if_queue_is_empty(self) -> None:
         if (self._times_wanted or len(self._unread) > self._MANY_UNREAD) and self._is_queue_empty():
-            self._times_wanted, self._give_up_at = False, math.inf
+            self._times_wanted, self._hold_until = False, None
             while self._unread:
                 self._read(self._unread.popleft())
 

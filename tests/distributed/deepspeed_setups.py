@@ -40,7 +40,7 @@ MEMORY = {
 if IS_0_16:
     _HELD_BY_0_16 = {
         "memory-bf16-0": (2, 2 + 4, 2 + 4),  # it accumulates in fp32, and partitions the masters and Adam's state
-        "memory-bf16-1-offload": (2, 3, 2 + 4 + 0.5),  # no 16-bit buffer for the weights' way back
+        "memory-bf16-1-offload": (2, 3, 2 + 4 + 0.5),  # no 16-bit buffer for copying the updated weights to the device
         "memory-bf16-2-offload": (2, 3, 2 + 4 + 0.5),
         "memory-bf16-3": (1 + 2 / 8, 1, 2 + 4),  # the first of the 8 layers stays gathered until the update
         "memory-bf16-3-offload": (1 + 2 / 8, 3, 2 + 4),

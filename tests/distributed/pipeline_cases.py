@@ -15,7 +15,8 @@ STEPS, MICRO_BATCHES, ROWS, LENGTH, VOCABULARY = 3, 4, 8, 6, 21
 
 class Head(nn.Linear):
     def forward(self, hidden):
-        return super().forward(hidden).clone()  # the last stage of torch 2.6 cannot return a view
+        logits = super().forward(hidden)
+        return logits.clone() if torch.__version__ < "2.7" else logits  # the last stage of 2.6 cannot return a view
 
 
 def layers():

@@ -20,6 +20,7 @@ class SimulatedMps:
 
     def __init__(self):
         self.clock, self.busy_until, self.waited_s = FakeClock(), 0.0, 0.0
+        self.one_read_s = self.reading_s = 0.0  # what a call of `elapsed_time` takes, and what all have taken
 
     def launch(self, seconds):
         self.clock.now = max(self.clock(), self.busy_until - 0.5)
@@ -46,6 +47,8 @@ class SimulatedMps:
                 end.was_end = True
                 mps.waited_s += max(mps.busy_until - mps.clock(), 0)
                 mps.synchronize()
+                mps.clock.sleep(mps.one_read_s)
+                mps.reading_s += mps.one_read_s
                 if end.at <= self.at:
                     raise RuntimeError("End event 2 was not recorded after start event 1")
                 return 1000 * (end.at - self.at)
@@ -66,10 +69,11 @@ def mps(use_machine, monkeypatch):
     return mps
 
 
-def train(mps, steps, waits=lambda step, where: False, micro_batches=1, **options):
+def train(mps, steps, waits=lambda step, where: False, micro_batches=1, update_s=0.0, **options):
     """The run, and the losses. ``waits`` says whether the user's own code waits for the device at a point of a step."""
     model = nn.Sequential(Block(mps.launch, 0.001, 0.002), Block(mps.launch, 0.03, 0.05))
     optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.01), []
+    optimizer.register_step_post_hook(lambda *_: mps.launch(update_s))
 
     def reach(where):
         if waits(step, where):
@@ -87,7 +91,8 @@ def train(mps, steps, waits=lambda step, where: False, micro_batches=1, **option
             reach("after the update")
             monitor.step(loss)
             losses.append(loss.item())
-        assert mps.busy_until < steps * micro_batches * KERNELS_S * 1.02  # the device was not left without work
+        work_s = steps * (micro_batches * KERNELS_S + update_s)
+        assert mps.busy_until - mps.reading_s < work_s * 1.02  # the device was not left without work
     return load_run(monitor.log_dir), losses
 
 
@@ -104,10 +109,21 @@ def test_a_loop_that_waits_somewhere_gets_every_time_with_no_added_wait(mps, pla
 
 @pytest.mark.parametrize("place", ["before forward", "after backward", "after the update"])
 def test_steps_of_several_seconds_with_one_wait_each_get_every_time(mps, place):
-    run, _ = train(mps, 4, lambda step, where: where == place, micro_batches=40, every=2)
+    run, _ = train(mps, 4, lambda step, where: where == place, micro_batches=40, update_s=0.02, every=2)
     assert mps.waited_s == 0
-    assert run.scalars["time/step_ms"].tolist() == pytest.approx([40 * 83] * 4, abs=2)
+    assert run.scalars["time/step_ms"].tolist() == pytest.approx([40 * 83 + 20] * 4, abs=2)
     assert row(run, "backward_ms", 3) == pytest.approx({"0": 40 * 2, "1": 40 * 50}, abs=0.5)
+
+
+def test_reading_takes_no_time_from_a_layer_or_a_phase_in_a_job_whose_every_kernel_is_waited_for(mps):
+    launch, mps.one_read_s = mps.launch, 1e-4
+    mps.launch = lambda seconds: (launch(seconds), seconds and mps.synchronize())
+    run, _ = train(mps, 3, micro_batches=100, every=1)
+    assert mps.reading_s > 0.3
+    for step in (1, 2, 3):  # each wait adds a round trip
+        assert row(run, "forward_ms", step) == pytest.approx({"0": 110, "1": 3010}, abs=2)
+        assert row(run, "backward_ms", step) == pytest.approx({"0": 210, "1": 5010}, abs=2)
+        assert run.scalars.loc[step, "time/forward_ms"] == pytest.approx(3120, abs=3)
 
 
 def test_a_loop_that_waits_only_to_print_every_fifth_step_gets_every_time_too(mps):
@@ -123,7 +139,8 @@ def test_a_loop_that_never_waits_is_not_made_to_and_loses_only_its_times(mps, ev
     assert run.scalars["train/loss"].tolist() == pytest.approx(losses)
     assert run.layers("forward_ms").empty and not run.layers("grad_norm").empty and not run.alerts
     assert not [key for key in run.scalars if key.startswith(("time/", "throughput/", "monitor/"))]
-    for key in ("time/step_ms", "forward_ms"):
+    assert run.meta["checks"]["non_finite"] == "passed"
+    for key in ("time/step_ms", "forward_ms", "monitor/overhead"):
         assert "loss.item()" in run.meta["unavailable"][key]
 
 
@@ -131,6 +148,7 @@ def test_times_come_back_once_the_loop_waits_again(mps):
     run, _ = train(mps, 60, lambda step, where: step > 40 and where == "before forward", every=1)
     assert mps.waited_s == 0 and run.scalars.loc[:10, "time/step_ms"].isna().all()
     assert run.scalars.loc[40:, "time/step_ms"].tolist() == pytest.approx([83] * 21, abs=1)
+    assert "monitor/overhead" not in run.scalars  # the cost of the first steps is unknown
     assert row(run, "backward_ms", 50) == pytest.approx({"0": 2, "1": 50}, abs=0.2)
 
 

@@ -32,9 +32,10 @@ def _flash(q, k, v, causal, softmax_scale, dropout_p=0.0, window_size=(-1, -1), 
 
 
 def _flash_varlen(
-    q, k, v, cu_seqlens_q, cu_seqlens_k, causal, softmax_scale, window_size=(-1, -1), softcap=0.0, s_aux=None, **_
+    q, k, v, cu_seqlens_q, cu_seqlens_k, causal, softmax_scale, window_size=(-1, -1), softcap=0.0, s_aux=None, **sizes
 ):
     """Stands in for `flash_attn_varlen_func`."""
+    assert set(sizes) <= {"max_seqlen_q", "max_seqlen_k"}
     settings = (causal, softmax_scale, 0.0, window_size, softcap, s_aux)
     spans = itertools.pairwise(cu_seqlens_q.tolist())
     return torch.cat([_flash(q[None, a:b], k[None, a:b], v[None, a:b], *settings)[0] for a, b in spans])
