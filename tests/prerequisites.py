@@ -26,6 +26,9 @@ HAS_SAVED_TENSORS = torch.__version__ >= "2.10"
 needs_saved_tensors = pytest.mark.skipif(
     not HAS_SAVED_TENSORS, reason="needs torch 2.10, which shows what autograd has saved. Upgrade torch."
 )
+needs_a_fused_head = pytest.mark.skipif(
+    IS_TRANSFORMERS_4, reason="needs a TRL that fuses the head and the loss. Upgrade trl and transformers."
+)
 needs_fsdp2_on_a_cpu = pytest.mark.skipif(
     torch.__version__ < "2.13", reason="needs the pinned torch, to run FSDP2 on a CPU. Upgrade torch."
 )

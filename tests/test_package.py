@@ -14,7 +14,7 @@ import pytest
 from packaging.version import Version
 
 from deepseed_callbacks import load_run
-from deepseed_callbacks.cli import main
+from deepseed_callbacks.cli import CommandError, demo, main
 from tests.browser import get_json, open_tab, tensorboard
 from tests.prerequisites import require_git_checkout, require_package_index
 from tests.support import ROOT, run_python
@@ -77,6 +77,15 @@ def test_the_demo_names_a_folder_it_cannot_write_and_a_model_it_cannot_load(caps
     Path("file").touch()
     assert main(["demo", "--output-dir", "file"]) == 2 and "cannot write to file/runs" in capsys.readouterr().err
     assert main(["demo", "--model", str(tmp_path)]) == 2 and "as a causal language model" in capsys.readouterr().err
+
+
+def test_the_demo_says_what_to_do_about_a_tensorboard_that_needs_pkg_resources(monkeypatch):
+    def board():
+        raise ModuleNotFoundError("No module named 'pkg_resources'")
+
+    monkeypatch.setattr(importlib.import_module("tensorboard.program"), "TensorBoard", board)  # not its lazy proxy
+    with pytest.raises(CommandError, match=r"pkg_resources.*pip install --upgrade tensorboard"):
+        demo._serve(Path("runs"), 0)
 
 
 def _call(*command, **options):
@@ -155,10 +164,10 @@ def test_from_a_wheel_the_demo_trains_and_plain_tensorboard_shows_the_tab(reposi
 def test_from_a_git_url_the_demo_serves_the_tab(repository, tmp_path):
     programs = _environment_with(f"git+{repository.as_uri()}", tmp_path / "environment")
     command = [programs / "deepseed", "demo", "--steps", "4", "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ) as demo:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ) as process:
         try:
-            url = next(match[1] for line in demo.stdout if (match := re.search(r"at (http://\S+/)#deepseed", line)))
+            url = next(match[1] for line in process.stdout if (match := re.search(r"at (http://\S+/)#deepseed", line)))
             _assert_tab_draws(url)
         finally:
-            demo.terminate()
-    assert demo.returncode == 0
+            process.terminate()
+    assert process.returncode == 0

@@ -47,7 +47,10 @@ def _serve(runs: Path, port: int | None) -> None:
     """Run TensorBoard on loopback until SIGINT or SIGTERM."""
     from tensorboard import program
 
-    board = program.TensorBoard()
+    try:
+        board = program.TensorBoard()
+    except ImportError as error:  # before 2.21 it needs `pkg_resources`, which setuptools 82 no longer has
+        raise CommandError(f"TensorBoard did not start: {error}. Run: pip install --upgrade tensorboard") from None
     board.configure(logdir=str(runs), host="127.0.0.1", port=port)
     try:
         address = board.launch()

@@ -8,15 +8,12 @@ import trl
 
 from deepseed_callbacks import DeepSeedCallback, load_run
 from tests.frameworks.test_trainer import ARGUMENTS, logged
-from tests.prerequisites import IS_TRANSFORMERS_4, require_model
+from tests.prerequisites import IS_TRANSFORMERS_4, needs_a_fused_head, require_model
 from tests.support import EXACT, VOCABULARY, assert_same_weights, llama, row, text
 
 SETTINGS = ARGUMENTS | {"bf16": False, "gradient_accumulation_steps": 2}
 LORA = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"])
 PHASES = [f"time/{phase}_ms" for phase in ("data", "forward", "backward", "optimizer", "other")]
-needs_a_fused_head = pytest.mark.skipif(
-    trl.__version__.startswith("0."), reason="needs a TRL that fuses the head and the loss. Upgrade trl."
-)
 
 
 def _tokenizer():

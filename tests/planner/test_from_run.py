@@ -8,6 +8,7 @@ from deepseed_callbacks import DeepSeedCallback, DeepSeedLightningCallback, load
 from deepseed_callbacks.cli import main
 from deepseed_callbacks.planner import PlanError, config_from_run
 from tests.planner.jobs import tiny
+from tests.prerequisites import HAS_SAVED_TENSORS
 from tests.support import mlp, train_step
 
 OPTIONS = {"log_dir": "run", "sinks": [], "every": 1, "strict": True}
@@ -52,7 +53,8 @@ def test_a_cpu_runs_plan_is_what_the_monitor_measured(make, options):
     run = train(make(), **options)
     result, measured = plan(config_from_run(run.meta)), run.scalars.iloc[-1]
     assert result.step_s is None
-    for part, tolerance in {"parameters": 0, "gradients": 0, "optimizer": 0.005, "activations": 0.05}.items():
+    activations = {"activations": 0.05} if HAS_SAVED_TENSORS else {}
+    for part, tolerance in {"parameters": 0, "gradients": 0, "optimizer": 0.005, **activations}.items():
         planned = getattr(result.memory, f"{part}_bytes")
         assert planned == pytest.approx(measured[f"memory/{part}_bytes"], rel=tolerance), part
 

@@ -12,7 +12,7 @@ from deepseed_callbacks.cli import main
 from deepseed_callbacks.planner import PlanError, model_check
 from deepseed_callbacks.planner.presets import PRESETS
 from tests.planner.jobs import LLAMA_8B_PARAMETERS, build, job, load_benchmark, planned
-from tests.prerequisites import require_model
+from tests.prerequisites import IS_TRANSFORMERS_4, require_model
 
 GEMMA_3_4B = {  # as published, with every field that is at its default left out
     "model_type": "gemma3",
@@ -57,6 +57,9 @@ def test_a_published_model_has_the_size_of_its_class():
 
 @pytest.mark.parametrize("config", [GEMMA_3_4B, QWEN3_VL])
 def test_a_multimodal_model_is_planned_without_its_tower_and_says_so(config, capsys):
+    if IS_TRANSFORMERS_4 and config is QWEN3_VL:
+        spelled_out = {"rope_scaling": {"rope_type": "default"}, "tie_word_embeddings": True}
+        config = config | {"text_config": config["text_config"] | spelled_out}
     result = plan(saved(config))
     with torch.device("meta"):
         model = transformers.AutoModelForImageTextToText.from_config(transformers.AutoConfig.from_pretrained("."))
@@ -84,6 +87,8 @@ def test_a_multimodal_model_is_planned_without_its_tower_and_says_so(config, cap
     ],
 )
 def test_a_refusal_names_the_cause_and_the_way_out(config, message):
+    if IS_TRANSFORMERS_4 and config["model_type"] in ("nemotron_h", "gemma4_text"):
+        message = "which transformers 4.* does not know.*Upgrade transformers"
     with pytest.raises(PlanError, match=message):
         plan(saved(config))
 

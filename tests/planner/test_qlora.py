@@ -6,7 +6,6 @@ import pytest
 import torch
 import transformers
 import trl
-from transformers.integrations.accelerate import _get_device_map
 from transformers.quantizers import AutoHfQuantizer
 
 from deepseed_callbacks import DeepSeedCallback, load_run, plan
@@ -16,7 +15,7 @@ from deepseed_callbacks.planner.device_map import auto_device_map
 from deepseed_callbacks.planner.presets import PRESETS
 from tests.planner.jobs import LLAMA_8B_LAYER, LLAMA_8B_PARAMETERS, LLAMA_8B_TABLE, build, job, memory, planned, tiny
 from tests.planner.test_from_run import OPTIONS, train
-from tests.prerequisites import require_model
+from tests.prerequisites import HAS_SAVED_TENSORS, IS_TRANSFORMERS_4, needs_a_fused_head, require_model
 
 QLORA = job(device="T4", seqlen=2560, lora={"rank": 16, "quantize": "nf4"}, activation_checkpointing_type="full")
 MATRICES = 32 * (LLAMA_8B_LAYER - 2 * 4096)
@@ -49,6 +48,8 @@ def quantized(kind, prepare, model_settings, **settings):
     ],
 )
 def test_the_state_is_what_the_monitor_measures_with_bitsandbytes(kind, model_settings, quantize, double_quant, upcast):
+    if IS_TRANSFORMERS_4 and kind == "mixtral":
+        pytest.skip("The planner leaves experts in bf16, as transformers 5 does. Upgrade transformers.")
     bits = {"load_in_4bit": True} if quantize == "nf4" else {"load_in_8bit": True}
     model = quantized(kind, upcast, model_settings, bnb_4bit_use_double_quant=double_quant, **bits)
     run = train(model, autocast=upcast)
@@ -63,7 +64,7 @@ def test_the_state_is_what_the_monitor_measures_with_bitsandbytes(kind, model_se
         assert result.memory.gradients_bytes == measured["memory/gradients_bytes"]
         step_counters = 4 * 8 * 4  # a float for each of a layer's four adapter matrices
         assert result.memory.optimizer_bytes + step_counters == measured["memory/optimizer_bytes"]
-        if quantize == "nf4" and kind != "mixtral":
+        if quantize == "nf4" and kind != "mixtral" and HAS_SAVED_TENSORS:
             assert result.memory.activations_bytes == pytest.approx(measured["memory/activations_bytes"], rel=0.05)
 
 
@@ -103,6 +104,7 @@ def test_trls_loss_holds_one_tile_of_logits_and_no_fp32_copy_of_them():
     assert planned(QLORA, framework="trl")["largest"]["seqlen"] > planned(QLORA)["largest"]["seqlen"]
 
 
+@needs_a_fused_head
 def test_an_sft_trainers_run_is_planned_with_its_chunked_loss():
     require_model("distilbert/distilgpt2")
     tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
@@ -137,6 +139,10 @@ def test_fsdp1_inside_reentrant_checkpointing_is_planned_with_a_gradient_for_eac
     [("llama3-8b", "nf4", 2), ("llama3-8b", "none", 2), ("llama3-8b", "none", 4), ("llama3.2-3b", "nf4", 2)],
 )
 def test_a_device_map_is_the_one_that_transformers_computes(preset, quantize, devices, monkeypatch):
+    if IS_TRANSFORMERS_4:
+        pytest.skip("needs the function with which transformers 5 computes a device map. Upgrade transformers.")
+    from transformers.integrations.accelerate import _get_device_map
+
     spec = read_spec(job(QLORA, preset=preset, num_devices=devices, device_map="auto", **{"lora.quantize": quantize}))
     fields, quantizer = dict(PRESETS[preset]), None
     with torch.device("meta"):

@@ -86,7 +86,10 @@ def test_the_rank_that_is_killed_is_named_and_not_those_that_lost_it(processes, 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's process file descriptors")
 def test_a_killed_rank_is_named_although_no_other_rank_notices(processes, status):
     Path("peers hang").touch()
-    with processes.ranks(3, KILLED) as ranks:
+    as_in_condas_python = """
+    import os
+    vars(os).pop("pidfd_open", None)"""
+    with processes.ranks(3, as_in_condas_python + KILLED) as ranks:
         kill_rank(ranks, status, 2)
         ranks[0].wait_until(lambda: kinds(status(), "crash"))
     assert status()["error"] == "Rank 2: The process was killed, or crashed outside Python"

@@ -6,6 +6,7 @@ blocks on the processes of the ranks on its own machine, with Linux's process fi
 
 from __future__ import annotations
 
+import ctypes
 import json
 import os
 import select
@@ -22,6 +23,7 @@ from . import wire
 from .job import closed_ranks
 from .wire import KeyReader
 
+_PIDFD_OPEN = 434  # the system call's number on x86, Arm, PowerPC and RISC-V
 _STOP_CHECK_MS = 500
 
 
@@ -39,6 +41,15 @@ def announce_process(store: Any, rank: int) -> None:
         store.append(key, wire.json_line([rank, os.getpid()]))
 
 
+def _open_process(pid: int) -> int | None:
+    """A descriptor that turns readable when the process ends. None if it has ended, or Linux is older than 5.3.
+
+    This makes the system call itself, since Python from conda is built without `os.pidfd_open`.
+    """
+    descriptor: int = ctypes.CDLL(None).syscall(_PIDFD_OPEN, pid, 0)
+    return descriptor if descriptor >= 0 else None
+
+
 class ExitWatcher:
     """A thread on rank 0 that writes a failure file for the first local rank to end without closing its monitor."""
 
@@ -47,10 +58,10 @@ class ExitWatcher:
         self._connect, self._log_dir = connect, log_dir
         self._stopping = False
         ranks: dict[int, int] = {}  # by file descriptor
-        if (key := _processes_key()) is not None and hasattr(os, "pidfd_open"):
+        if (key := _processes_key()) is not None:
             for rank, pid in map(json.loads, KeyReader(key).read(store).splitlines()):
-                with suppress(OSError):  # the process has already ended, or the kernel is older than 5.3
-                    ranks[os.pidfd_open(pid)] = rank
+                if (descriptor := _open_process(pid)) is not None:
+                    ranks[descriptor] = rank
         self._thread = threading.Thread(target=self._run, args=(ranks,), name="deepseed-ranks", daemon=True)
         if ranks:
             with suppress(RuntimeError):  # Python 3.12 starts no thread at exit
