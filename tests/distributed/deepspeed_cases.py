@@ -20,6 +20,7 @@ from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
+from packaging.version import Version
 from torch import nn
 from transformers import Trainer, TrainingArguments
 
@@ -81,8 +82,8 @@ def _masters(engine):
 
 
 def engine_loop(settings, options, tamper=lambda engine: None, poisoned=()):
-    if IS_0_16 and "managed_gradient_accumulation" in settings:
-        pytest.skip("needs managed_gradient_accumulation, which DeepSpeed 0.16 lacks. Upgrade DeepSpeed.")
+    if "managed_gradient_accumulation" in settings and Version(deepspeed.__version__) < Version("0.19.9"):
+        pytest.skip("needs managed_gradient_accumulation. Upgrade DeepSpeed.")
     model, gathered, masters = Model(), [], []
     engine, *_ = deepspeed.initialize(model=model, optimizer=adam(model), config=config(**settings))
     tamper(engine)

@@ -51,7 +51,7 @@ def launch(module, folder, timeout=900):
             "OMP_NUM_THREADS": "1",
             "DS_ACCELERATOR": "cpu",
             "PYTHONFAULTHANDLER": "1",
-            "PYTHONPATH": str(Path(__file__).parents[2]),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.getenv("PYTHONPATH")])),
         }
         ranks = []
         for rank in range(WORLD_SIZE):
