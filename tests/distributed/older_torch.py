@@ -29,6 +29,19 @@ def _as_one_request(send_and_receive):
     return call
 
 
+class _CopyIntoData:
+    """CUDA's kernel for this copy does not count as a change to weights that autograd saved. Nor does one to `data`."""
+
+    def __init__(self, copy):
+        self._copy = copy
+
+    def __call__(self, *args, dim, out):
+        return self._copy(*args, dim=dim, out=[each.data for each in out])
+
+    def __getattr__(self, name):  # importing the compiler looks at every operator's overloads
+        return getattr(self._copy, name)
+
+
 def adapt_to_cpu_ranks():
     if torch.__version__ >= "2.13":
         return
@@ -37,6 +50,4 @@ def adapt_to_cpu_ranks():
     torch.cpu.Stream.wait_event = lambda self, event: None
     dist.reduce_scatter_tensor = _averaging(dist.reduce_scatter_tensor, "output")
     dist.all_reduce = _averaging(dist.all_reduce, "tensor")
-    # CUDA's kernel for this copy does not count as a change to weights that autograd has saved. Nor does one to `data`.
-    copy = torch.ops.fsdp.split_with_sizes_copy
-    torch.ops.fsdp.split_with_sizes_copy = lambda *args, dim, out: copy(*args, dim=dim, out=[each.data for each in out])
+    torch.ops.fsdp.split_with_sizes_copy = _CopyIntoData(torch.ops.fsdp.split_with_sizes_copy)
