@@ -130,14 +130,14 @@ def scale_doubles(options):
     return model, {"moved": moved, "scale": engine.optimizer.loss_scale}
 
 
-def _live_bytes():
-    """Of every tensor that Python can reach but the activations, and of its gradient."""
+def _live_storages():
+    """By address: those of every tensor that Python can reach but the activations, and of its gradient."""
     gc.collect()
     tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, nn.Parameter)]
     tensors = [each for each in tensors if torch._C._has_storage(each)]  # torch 2.6 leaves undefined ones behind
     tensors = [each for each in tensors if each.shape != ACTIVATIONS]
     tensors += [each.grad for each in tensors if each.is_leaf and each.grad is not None]
-    return {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}
+    return {each.untyped_storage().data_ptr(): each.untyped_storage() for each in tensors}
 
 
 def memory(settings, name):
@@ -145,10 +145,10 @@ def memory(settings, name):
 
     def count_and_update(*args, **kwargs):
         if engine.global_steps == 1:
-            held.append(sum(size for address, size in _live_bytes().items() if earlier.get(address) != size))
+            held.append(sum(each.nbytes() for address, each in _live_storages().items() if address not in earlier))
         return update(*args, **kwargs)
 
-    earlier, held = _live_bytes(), []
+    earlier, held = _live_storages(), []  # while they are held, no new tensor can get one of their addresses
     model = nn.Sequential(*(nn.Linear(128, 128) for _ in range(8)))
     engine, *_ = deepspeed.initialize(
         model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config(**settings)
