@@ -42,7 +42,12 @@ def trainer(deepseed):
 
     model, _, _ = _model_optimizer_and_loader()
     arguments = transformers.TrainingArguments(
-        "out", num_train_epochs=1, per_device_train_batch_size=4, gradient_accumulation_steps=2, use_cpu=True
+        "out",
+        num_train_epochs=1,
+        per_device_train_batch_size=4,
+        gradient_accumulation_steps=2,
+        use_cpu=True,
+        report_to="none",
     )
     trainer = transformers.Trainer(model, arguments, train_dataset=_rows(), eval_dataset=_rows())
     if deepseed:

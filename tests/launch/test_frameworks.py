@@ -105,6 +105,7 @@ def test_trls_own_command():
     Path("data").mkdir()
     Path("data/train.jsonl").write_text("\n".join(map(json.dumps, rows)))
     settings = dict(max_steps=3, per_device_train_batch_size=2, learning_rate=0.01, use_cpu=True, bf16=False)
+    settings["report_to"] = "none"  # transformers 4 would open a run in every installed tracker
 
     flags = [f"--{name}={value}" for name, value in settings.items()]
     sft = ["trl", "sft", "--model_name_or_path=model", "--dataset_name=data", "--output_dir=attached", *flags]

@@ -68,7 +68,9 @@ def test_the_trainers_settings_are_recorded():
     settings = dict(
         per_device_train_batch_size=2, gradient_accumulation_steps=3, gradient_checkpointing=True, bf16=True
     )
-    arguments = transformers.TrainingArguments("out", max_steps=1, use_cpu=True, save_strategy="no", **settings)
+    arguments = transformers.TrainingArguments(
+        "out", max_steps=1, use_cpu=True, save_strategy="no", report_to="none", **settings
+    )
     rows = [{name: ids[0] for name, ids in batch(1, 16).items()}] * 6
     transformers.Trainer(tiny(), arguments, train_dataset=rows, callbacks=[DeepSeedCallback(**OPTIONS)]).train()
     config = config_from_run(load_run("run").meta)
