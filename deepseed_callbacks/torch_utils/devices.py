@@ -53,11 +53,11 @@ class Device:
         return True
 
     def is_readable(self, event: TimingEvent) -> bool:
-        """Whether the event has passed, and its time can be had without a wait or else is lost for good."""
+        """Whether the event has passed, and its time can either be read without a wait or will never be known."""
         return self.has_passed(event)
 
     def between_phases(self) -> None:
-        """Called outside forward, backward and the update, where time spent on reading events disturbs no layer's."""
+        """Called outside forward, backward and the update. Time spent in this call counts toward no layer."""
 
     def step_ended(self) -> None:
         """Called once for each training step, when the host has queued all of it."""
@@ -273,9 +273,12 @@ class MpsAccelerator(TimedAccelerator):
         """Compare the event with the one before it, and only once: a second call that ends at it never returns."""
         self.has_passed(event)  # sets its `passed_by`
         previous, self._last_read = self._last_read, event
-        event.device_ms = 0.0 if previous is None else previous.device_ms or 0.0
+        if previous is None:
+            event.device_ms = 0.0
+            return
+        event.device_ms = previous.device_ms or 0.0
         try:
-            event.device_ms += 0.0 if previous is None else super().elapsed_ms(previous, event)
+            event.device_ms += super().elapsed_ms(previous, event)
         except RuntimeError as error:
             if "was not recorded after" not in str(error):  # two close events can get their timestamps out of order
                 raise

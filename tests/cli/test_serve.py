@@ -48,7 +48,8 @@ def send_request(url, path, body=None, **headers):
 def test_it_listens_on_loopback_refuses_a_large_body_unread_and_keeps_what_it_acknowledged():
     log = logformat.segment_path(write_run(Path("local"), [Record(1, 0.0, {"x": 2.0})]), 1).read_bytes()
     with serve(Path("served")) as server:
-        sockets = [found for found in psutil.net_connections() if found.pid == server.process.pid]
+        process = psutil.Process(server.process.pid)
+        sockets = process.net_connections() if psutil.version_info >= (6,) else process.connections()
         assert {found.laddr.ip for found in sockets if found.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
         push = f"/api/push?run=a&segment=1&offset=0&token={server.token}"
         status, text = send_request(server.url, push, b"", **{"Content-Length": str(MAX_BODY_BYTES + 1)})

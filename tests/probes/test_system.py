@@ -26,7 +26,9 @@ class FakeNvml:
         self.cards = cards
 
     def __getattr__(self, name):
-        getattr(pynvml, name)  # raises for a query that the installed version lacks
+        if name == "nvmlDeviceGetTemperatureV" and not hasattr(pynvml, name):  # as in the oldest supported version
+            raise AttributeError(name)
+        assert hasattr(pynvml, name), f"NVML has no {name}"
 
         def query(card=None, *args):
             value = None if card is None else card[_ALIASES.get(name, name.removeprefix("nvmlDeviceGet"))]

@@ -44,7 +44,7 @@ def announce_process(store: Any, rank: int) -> None:
 def _open_process(pid: int) -> int | None:
     """A descriptor that turns readable when the process ends. None if it has ended, or Linux is older than 5.3.
 
-    This makes the system call itself, since Python from conda is built without `os.pidfd_open`.
+    This makes the system call itself, since some builds of Python, such as conda-forge's 3.10, lack `os.pidfd_open`.
     """
     descriptor: int = ctypes.CDLL(None).syscall(_PIDFD_OPEN, pid, 0)
     return descriptor if descriptor >= 0 else None
